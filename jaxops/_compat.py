@@ -1,0 +1,8 @@
+"""Every difference between the supported JAX versions."""
+
+from typing import Any
+
+import jax
+
+READ_ONLY_REF: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12) else {}
+"""Arguments of `plgpu.RefType` for a ref that is only read. From 0.12 a kernel must say so."""

@@ -1,0 +1,96 @@
+"""The rules that all elementwise primitives share.
+
+Their operands broadcast as those of lax's ops do: each is a scalar or has the result's rank.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.experimental import jet
+from jax.extend.core import Primitive
+from jax.sharding import PartitionSpec
+
+from jaxops._primitive import Rule, bind, define, is_zero, of_operands
+from jaxops._routes import Kernel, Routes
+
+
+def _batch(primitive: Primitive, operands: Sequence[Array], dims: Any, **params: Any) -> Any:
+    rank = max(jnp.ndim(x) - (dim is not None) for x, dim in zip(operands, dims))
+
+    def leading(x: Array, dim: int | None) -> Array:
+        if dim is None:
+            return lax.expand_dims(x, [0]) if jnp.ndim(x) else x
+        return lax.expand_dims(jnp.moveaxis(x, dim, 0), range(x.ndim, rank + 1))
+
+    result = bind(primitive, *map(leading, operands, dims), **params)
+    return result, [0] * len(result) if primitive.multiple_results else 0
+
+
+def _per_shard(local: Rule, shard_map: Rule, avals_in: Any, avals_out: Any, **params: Any) -> Rule:
+    shape, spec = avals_out[0].shape, avals_out[0].sharding.spec
+    specs = tuple(
+        PartitionSpec(*(s if d == n else None for d, n, s in zip(a.shape, shape, spec.partitions)))
+        for a in avals_in
+    )
+    mapped = shard_map(functools.partial(local, **params), in_specs=specs, out_specs=spec)
+    return lambda *operands: mapped(*map(jax.sharding.reshard, operands, specs))
+
+
+def taylor_terms(definition: Rule, primals: Any, series: Any, **params: Any) -> Any:
+    """The Taylor coefficients of `definition`, as a rule for `jet` takes and gives them."""
+    function = functools.partial(definition, **params)
+    return jet.jet(function, list(map(jnp.asarray, primals)), series, factorial_scaled=False)[1]
+
+
+def define_elementwise(
+    name: str,
+    *,
+    definition: Rule,
+    xla: Rule,
+    kernels: Mapping[str, Kernel] | None = None,
+    jvp: Rule | None = None,
+    taylor: Rule | None = None,
+    transpose: Rule | None = None,
+    multiple_results: bool = False,
+) -> Primitive:
+    """Registers an elementwise primitive.
+
+    `definition` is its meaning in other JAX ops. It is never run for a value: it gives the
+    results' types, with their shardings and weak types, and the default JVP and Taylor series.
+    """
+
+    @functools.lru_cache(maxsize=1024)
+    def types(mesh: Any, x64: bool, avals: tuple, params: tuple) -> Any:
+        with jax.numpy_dtype_promotion("standard"):
+            return jax.make_jaxpr(functools.partial(definition, **dict(params)))(*avals).out_avals
+
+    def result(*avals: ShapedArray, **params: Any) -> Any:
+        context = jax.sharding.get_abstract_mesh(), jax.enable_x64.value
+        out = types(*context, avals, tuple(params.items()))
+        return out if multiple_results else out[0]
+
+    def derived_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
+        live = [i for i, tangent in enumerate(tangents) if not is_zero(tangent)]
+        function = of_operands(functools.partial(definition, **params), primals, live)
+        _, tangent = jax.jvp(function, [primals[i] for i in live], [tangents[i] for i in live])
+        return primitive.bind(*primals, **params), tangent
+
+    def derived_taylor(primitive: Primitive, primals: Any, series: Any, **params: Any) -> Any:
+        terms = taylor_terms(definition, primals, series, **params)
+        return primitive.bind(*primals, **params), terms
+
+    return define(
+        name,
+        Routes(name.split("_")[0], xla, _per_shard, kernels or {}),
+        result=result,
+        jvp=jvp or derived_jvp,
+        batch=_batch,
+        taylor=taylor or derived_taylor,
+        transpose=transpose,
+        multiple_results=multiple_results,
+    )

@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels. On CPU the same bodies run in the Pallas interpreter."""

@@ -1,0 +1,50 @@
+"""Launches a `Program`: on the device for CUDA, and in the interpreter for CPU."""
+
+import functools
+from typing import Any
+
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jaxops._kernels.gpu.threads import Program
+
+# The lowering rules import Pallas, which takes longer than the rest of jaxops together.
+
+
+def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, program: Program) -> Any:
+    from jaxops._kernels.gpu import mosaic
+
+    # XLA has no free view of a complex array as floats, and Pallas no complex refs. But a kernel
+    # gets only pointers. So it is traced at the types of its views, and its custom call is given
+    # the true ones.
+    types = program.viewed(ctx.avals_in)
+    viewed = [ShapedArray(x.shape, x.dtype) for x in types[: len(args)]]
+    rule = mlir.lower_fun(functools.partial(mosaic.run, program, types))
+    results = rule(ctx.replace(avals_in=viewed), *args)
+    for result, aval in zip(results, ctx.avals_out):
+        element = mlir.dtype_to_ir_type(aval.dtype)
+        result.set_type(mlir.ir.RankedTensorType.get(aval.shape, element))
+    return results
+
+
+def _interpret(*operands: Array, program: Program) -> list[Array]:
+    from jaxops._kernels.gpu import interpreter
+
+    return interpreter.run(program, *operands)
+
+
+_launch_p = Primitive("launch")
+_launch_p.multiple_results = True
+_launch_p.def_abstract_eval(
+    lambda *_, program: [ShapedArray((x.size,), x.dtype) for x in program.results]
+)
+mlir.register_lowering(_launch_p, _lower_for_cuda, "cuda")
+mlir.register_lowering(_launch_p, mlir.lower_fun(_interpret), "cpu")
+
+
+def launch(program: Program, *operands: Array) -> list[Array]:
+    """The program's results. Only a lowering rule may call this."""
+    results = _launch_p.bind(*(x.reshape(-1) for x in operands), program=program)
+    return [x.reshape(result.shape) for x, result in zip(results, program.results)]

@@ -1,0 +1,103 @@
+"""Runs a `Program` on a CUDA device, through Mosaic GPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.experimental.mosaic.gpu as mgpu
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
+
+from jaxops._compat import READ_ONLY_REF
+from jaxops._kernels.gpu.threads import Carry, Program
+
+# Mosaic holds a scalar as one register in each thread. It expects the threads to agree on it, but
+# only its automatic barriers rely on that, and we turn those off.
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+
+
+def _scalar_type(dtype: Any) -> Any:
+    return plgpu.ShapeDtypeStruct((), dtype, layout=_SCALAR)
+
+
+def _wrap(register: Any, dtype: Any) -> Any:
+    return mgpu.FragmentedArray.splat(register, (), is_signed=mgpu.utils.is_signed(dtype))
+
+
+def _address(offset: Any) -> list[Any]:
+    return [arith.index_castui(ir.IndexType.get(), offset.registers.item())]
+
+
+class _Buffer:
+    def __init__(self, ref: Any, zero: Array) -> None:
+        self._ref, self._zero = ref, zero
+
+    def load(self, offset: Any, width: int = 1) -> list[Array]:
+        dtype = self._ref.dtype
+
+        @plgpu.inline_mgpu(
+            arg_types=(plgpu.RefType(**READ_ONLY_REF), _SCALAR), return_type=[_scalar_type(dtype)] * width
+        )
+        def load(_: Any, ref: Any, offset: Any) -> list[Any]:
+            loaded = vector.load(
+                ir.VectorType.get((width,), ref.type.element_type), ref, _address(offset)
+            )
+            return [_wrap(vector.extract(loaded, [], [i]), dtype) for i in range(width)]
+
+        return load(self._ref, self._zero + offset)
+
+    def store(self, offset: Any, values: Sequence[Array]) -> None:
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[_SCALAR] * (1 + len(values))))
+        def store(_: Any, ref: Any, offset: Any, *values: Any) -> None:
+            kind = ir.VectorType.get((len(values),), ref.type.element_type)
+            packed = vector.from_elements(kind, [value.registers.item() for value in values])
+            vector.store(packed, ref, _address(offset))
+
+        store(self._ref, self._zero + offset, *values)
+
+
+class _Thread:
+    def __init__(self, dtype: np.dtype) -> None:
+        @plgpu.inline_mgpu(return_type=_scalar_type(np.int32))
+        def lane(_: Any) -> Any:
+            return _wrap(mgpu.thread_idx(), np.int32)
+
+        self.block = lax.axis_index("block").astype(dtype)
+        self.lane = lane().astype(dtype)
+
+    def when(self, condition: Array, action: Callable[[], None]) -> None:
+        pl.when(condition)(action)
+
+    def loop(self, count: Any, step: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+        return lax.while_loop(
+            lambda state: state[0] < count,
+            lambda state: (state[0] + 1, step(*state)),
+            (self.lane * 0, carry),
+        )[1]
+
+    def barrier(self) -> None:
+        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def run(program: Program, types: Sequence[jax.ShapeDtypeStruct], *operands: Array) -> Any:
+    """Runs the program on flat operands. `types` are those of `Program.viewed`."""
+
+    def kernel(*refs: Any) -> None:
+        thread = _Thread(program.index_dtype(operands))
+        program.body(thread, *(_Buffer(ref, thread.lane * 0) for ref in refs))
+
+    return plgpu.kernel(
+        kernel,
+        out_type=tuple(types[len(operands) :]),
+        scratch_types=[plgpu.SMEM(x.shape, x.dtype) for x in program.shared],
+        grid=(program.blocks,),
+        grid_names=("block",),
+        kernel_name=program.name,
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+        ),
+    )(*operands)

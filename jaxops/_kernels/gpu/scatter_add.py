@@ -1,0 +1,208 @@
+"""A scatter-add with a fixed order and no atomics: each table row is summed, then written once.
+
+It is the scheme of `jaxops._math.segments`. Long runs are summed ahead in pieces, one kernel for
+each level, so that no thread adds more than `_RADIX` terms of a level however skewed the indices.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._kernels.gpu.launch import launch
+from jaxops._kernels.gpu.threads import LANES, VECTOR_BYTES, Buffer, Program, Thread
+from jaxops._kernels.parts import is_complex
+from jaxops._math.indexing import Extents, accumulator, sort_by_row
+
+_RADIX = 32
+_TOP = 128
+"""The most slots of the last level."""
+_VECTORS = 2
+"""Vectors of a table row that one thread sums."""
+_UNROLL = 4
+"""Terms that a thread loads before it adds the first."""
+
+Sums = list[list[Array]]
+
+
+def obstacle(dtype: np.dtype) -> str | None:
+    """Why the kernel cannot sum this dtype, or None."""
+    if not jnp.issubdtype(dtype, jnp.inexact) or dtype.itemsize < 2:
+        return f"there is no kernel for sums of {dtype}"
+    return None
+
+
+class _Tiling(NamedTuple):
+    """A thread takes `columns` vectors of `vector` elements, in each of `slices` outer slices."""
+
+    outer: int
+    width: int
+    vector: int
+    columns: int
+    slices: int
+
+    @classmethod
+    def of(cls, outer: int, width: int, itemsize: int, vectors: int) -> "_Tiling":
+        vector = math.gcd(width, VECTOR_BYTES // itemsize)
+        columns = math.gcd(width // vector, vectors)
+        if width // columns * itemsize < 128:  # Neighbouring threads should fill a cache line.
+            columns = 1
+        narrow = VECTOR_BYTES // (vector * itemsize)
+        return cls(outer, width, vector, columns, math.gcd(outer, vectors // columns * min(narrow, 4)))
+
+    def threads(self, rows: int) -> int:
+        return self.outer // self.slices * rows * (self.width // (self.vector * self.columns))
+
+    def assign(self, number: Array, rows: int) -> tuple[Array, list[tuple[Array, Array]]]:
+        """The row of this thread, and the slice and column of each of its vectors."""
+        across = self.width // (self.vector * self.columns)
+        column, rest = number % across, number // across
+        places = [
+            (rest // rows * self.slices + s, (column + c * across) * self.vector)
+            for s in range(self.slices)
+            for c in range(self.columns)
+        ]
+        return rest % rows, places
+
+
+def _load(buffer: Buffer, offset: Array, count: int, itemsize: int) -> list[Array]:
+    step = min(count, VECTOR_BYTES // itemsize)
+    return [x for k in range(0, count, step) for x in buffer.load(offset + k, step)]
+
+
+def _store(buffer: Buffer, offset: Array, values: list[Array], dtype: np.dtype) -> None:
+    step = VECTOR_BYTES // dtype.itemsize
+    for k in range(0, len(values), step):
+        buffer.store(offset + k, [x.astype(dtype) for x in values[k : k + step]])
+
+
+def _add_terms(
+    thread: Thread, read: Callable[[Array], Sums], first: Array, count: Any, sums: Sums, unroll: int
+) -> Sums:
+    """Adds `count` consecutive terms to the sums, in order."""
+
+    def step(start: Array, terms: int, i: Array, sums: Sums) -> Sums:
+        for term in [read(start + i * terms + k) for k in range(terms)]:
+            sums = jax.tree.map(lambda total, x: total + x.astype(total.dtype), sums, term)
+        return sums
+
+    sums = thread.loop(count // unroll, functools.partial(step, first, unroll), sums)
+    if isinstance(count, int) and count % unroll == 0:
+        return sums
+    left = count % unroll
+    return thread.loop(left, functools.partial(step, first + count - left, 1), sums)
+
+
+def _run(name: str, threads: int, work: Any, result: Any, view: Any, *operands: Array) -> Array:
+    """Launches ``work(thread, number, *buffers)`` for each number below `threads`."""
+
+    def body(thread: Thread, *buffers: Buffer) -> None:
+        number = thread.block * LANES + thread.lane
+        thread.when(number < threads, lambda: work(thread, number, *buffers))
+
+    views = [*(_real(x.dtype) for x in operands), view]
+    return launch(Program(name, body, math.ceil(threads / LANES), [result], views), *operands)[0]
+
+
+def _real(dtype: np.dtype) -> np.dtype:
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
+def _run_starts(rows: Array, count: int) -> Array:
+    """Where the run of each row starts among the sorted `rows`, by binary search."""
+
+    def work(thread: Thread, row: Array, sorted_rows: Buffer, starts: Buffer) -> None:
+        start, left = row * 0, rows.size
+        while left > 1:
+            half = left // 2
+            start = jnp.where(sorted_rows.load(start + half - 1)[0] < row, start + half, start)
+            left -= half
+        start = jnp.where(sorted_rows.load(start)[0] < row, start + 1, start)
+        starts.store(row, [start.astype(rows.dtype)])
+
+    return _run("run_starts", count, work, jax.ShapeDtypeStruct((count,), rows.dtype), rows.dtype, rows)
+
+
+def scatter_add(updates: Array, where: Array, extents: Extents, dtype: np.dtype) -> Array:
+    """The ``(batch, outer, size, width)`` table, rounded once to `dtype`."""
+    batch, outer, size, count, width = extents
+    length, table_rows = batch * count, batch * size
+    source = _real(updates.dtype)
+    summed = accumulator(source)
+    real_width = width * (1 + is_complex(updates))
+    rows, order = sort_by_row(where, extents)
+    starts = _run_starts(rows, table_rows + 1)
+
+    def reader(
+        tiling: _Tiling, places: Any, row: Array, span: int, order: Buffer, terms: Buffer
+    ) -> Callable[[Array], Sums]:
+        """Reads one term of a row: an update, or a piece from the level of this span."""
+
+        def read(at: Array) -> Sums:
+            if span == 1:
+                at = order.load(at)[0] + row // size * ((outer - 1) * count)
+            stride, itemsize = (count, source.itemsize) if span == 1 else (length // span, summed.itemsize)
+            return [
+                _load(terms, (s * stride + at) * real_width + column, tiling.vector, itemsize)
+                for s, column in places
+            ]
+
+        return read
+
+    def zeros(tiling: _Tiling) -> Sums:
+        return [[jnp.zeros((), summed)] * tiling.vector] * (tiling.slices * tiling.columns)
+
+    def presum(span: int, below: Array) -> Array:
+        """The level of pieces that each cover `span` updates. Slots with no piece stay unwritten."""
+        slots = length // span
+        tiling = _Tiling.of(outer, real_width, source.itemsize, 1)
+
+        def work(thread: Thread, number: Array, *buffers: Buffer) -> None:
+            sorted_rows, run_starts, order, terms, level = buffers
+            slot, places = tiling.assign(number, slots)
+            [owner] = sorted_rows.load(slot * span + (span - 1))
+            row = jnp.minimum(owner, table_rows - 1)
+            [start], [stop] = run_starts.load(row), run_starts.load(row + 1)
+            piece = slot * span + start % span
+
+            def sum_piece() -> None:
+                read = reader(tiling, places, row, span // _RADIX, order, terms)
+                first = piece // (span // _RADIX)
+                sums = _add_terms(thread, read, first, _RADIX, zeros(tiling), 2 * _UNROLL)
+                for (s, column), values in zip(places, sums):
+                    _store(level, (s * slots + slot) * real_width + column, values, summed)
+
+            thread.when((piece >= start) & (piece + span <= stop), sum_piece)
+
+        result = jax.ShapeDtypeStruct((outer, slots, real_width), summed)
+        return _run("presum", tiling.threads(slots), work, result, summed, rows, starts, order, below)
+
+    levels = {1: updates}
+    span = 1
+    while length // span > _TOP:
+        levels[span * _RADIX] = presum(span * _RADIX, levels[span])
+        span *= _RADIX
+    tiling = _Tiling.of(outer, real_width, source.itemsize, _VECTORS)
+
+    def sum_row(thread: Thread, number: Array, run_starts: Buffer, order: Buffer, *rest: Buffer) -> None:
+        *terms, table = rest
+        row, places = tiling.assign(number, table_rows)
+        [start], [stop] = run_starts.load(row), run_starts.load(row + 1)
+        sums = zeros(tiling)
+        for span, level in reversed(list(zip(levels, terms))):
+            pieces = (stop - start) // span
+            read = reader(tiling, places, row, span, order, level)
+            sums = _add_terms(thread, read, start // span, pieces, sums, _UNROLL)
+            start = start + pieces * span
+        for (s, column), values in zip(places, sums):
+            offset = (row + (row // size * (outer - 1) + s) * size) * real_width + column
+            _store(table, offset, values, _real(dtype))
+
+    result = jax.ShapeDtypeStruct((batch, outer, size, width), dtype)
+    threads = tiling.threads(table_rows)
+    return _run("sum_rows", threads, sum_row, result, _real(dtype), starts, order, *levels.values())

@@ -1,0 +1,77 @@
+"""What a kernel body sees: one thread of a block, and flat buffers.
+
+A body is ordinary JAX code on scalars. Unlike Pallas's own blocks, a thread can load from an
+address of its own and skip a store, which is what gathers and odd sizes need.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+LANES = 128
+"""Threads in a block: one warpgroup."""
+VECTOR_BYTES = 16
+"""The widest load or store of one thread."""
+
+Carry = TypeVar("Carry")
+
+
+class Buffer(Protocol):
+    """An array in row-major order. An offset is in range, and a multiple of the width."""
+
+    def load(self, offset: Any, width: int = 1) -> list[Array]: ...
+
+    def store(self, offset: Any, values: Sequence[Array]) -> None: ...
+
+
+class Thread(Protocol):
+    """`block` and `lane` have an integer type that holds every offset."""
+
+    block: Array
+    lane: Array
+
+    def when(self, condition: Array, action: Callable[[], None]) -> None:
+        """Runs `action` in the threads where `condition` holds."""
+
+    def loop(self, count: Any, step: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+        """Runs ``carry = step(i, carry)`` for each ``i < count``. Threads may differ in `count`."""
+
+    def barrier(self) -> None:
+        """Waits for the block's stores to shared memory."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A kernel and its launch.
+
+    Attributes:
+        name: its name in profiles.
+        body: ``body(thread, *operands, *results, *shared)``, on `Buffer`s.
+        blocks: how many blocks run it.
+        results: the results' types.
+        views: the dtype in which the body sees the bytes of each operand and then of each result.
+        shared: flat buffers that the threads of a block share.
+    """
+
+    name: str
+    body: Callable[..., None]
+    blocks: int
+    results: Sequence[jax.ShapeDtypeStruct]
+    views: Sequence[Any]
+    shared: Sequence[jax.ShapeDtypeStruct] = ()
+
+    def viewed(self, operands: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+        """The flat types that the body sees, for the operands and then the results."""
+        return [
+            jax.ShapeDtypeStruct((x.size * x.dtype.itemsize // np.dtype(view).itemsize,), view)
+            for x, view in zip((*operands, *self.results), self.views, strict=True)
+        ]
+
+    def index_dtype(self, operands: Sequence[Any]) -> np.dtype:
+        """An integer type for offsets, with room for a block that runs past the end."""
+        largest = max(self.blocks * LANES, *(x.size for x in self.viewed(operands)))
+        return np.dtype(np.int32 if largest < 2**31 - 2**20 else np.int64)

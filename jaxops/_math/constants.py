@@ -1,0 +1,38 @@
+"""Exact constants, and the tools that turn them into float32 coefficients."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+from jax import Array
+
+
+def _odd_series(n: int, sign: int) -> Fraction:
+    """``atan(1/n)`` for ``sign=-1`` and ``atanh(1/n)`` for ``sign=1``, to about 290 bits."""
+    one = 1 << 300
+    return Fraction(sum(sign**k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(100)), one)
+
+
+PI = 16 * _odd_series(5, -1) - 4 * _odd_series(239, -1)
+LN2 = 2 * _odd_series(3, 1)
+
+
+def pieces(value: Fraction, widths: Sequence[int]) -> list[float]:
+    """Floats with these many significant bits, each the nearest to what the others leave."""
+    result = []
+    for width in widths:
+        unit = Fraction(2) ** (math.frexp(value)[1] - width)
+        piece = round(value / unit) * unit
+        result.append(float(piece))
+        value -= piece
+    return result
+
+
+def horner(x: Array, coefficients: Sequence[float]) -> Array:
+    """The polynomial with these coefficients, the constant one first."""
+    *rest, second, leading = (np.float32(c) for c in coefficients)
+    total = x * leading + second
+    for coefficient in reversed(rest):
+        total = total * x + coefficient
+    return total

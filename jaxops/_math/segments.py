@@ -1,0 +1,69 @@
+"""A scatter-add with a fixed order, in lax ops, for platforms whose own scatter uses atomics.
+
+After a stable sort, the updates of a table row are one run. A run is cut, from its start, into
+pieces of `_RADIX` updates, those pieces into groups of `_RADIX`, and so on. The piece of span ``s``
+that starts at position ``p`` is kept in slot ``p // s`` of its level: pieces do not overlap, so no
+two share a slot. A row is then the sum of fewer than `_RADIX` terms from each level.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, export, lax
+
+from jaxops._math.indexing import Extents, accumulator, sort_by_row
+
+_RADIX = 16
+
+
+def _rows(array: Array, index: Array, axis: int = 0) -> Array:
+    return jnp.take(array, index, axis=axis, mode="clip")
+
+
+def _sum_terms(read: Callable[[Array], Array], first: Array, count: Array) -> Array:
+    """For each pair, the sum of `count` consecutive terms from `first`."""
+    total = None
+    for k in range(_RADIX):
+        # Unused terms all read slot 0, which stays in the cache.
+        used = k < count
+        term = jnp.where(used[:, None], read(jnp.where(used, first + k, 0)), 0)
+        total = term if total is None else total + term
+    assert total is not None
+    return total
+
+
+def ordered_scatter_add(updates: Array, where: Array, extents: Extents) -> Array:
+    """The ``(batch, outer, size, width)`` table, in the dtype it was summed in."""
+    batch, outer, size, count, width = extents
+    length = batch * count
+    rows, order = sort_by_row(where, extents)
+    lengths = jnp.zeros(batch * size + 1, rows.dtype).at[rows].add(1, indices_are_sorted=True)
+    starts = lax.cumsum(lengths) - lengths
+    limit = np.iinfo(rows.dtype).max if export.is_symbolic_dim(length) else length
+
+    def sum_runs(read: Callable[[Array], Array], span: int, start: Array, run: Array) -> Array:
+        """The sum of the pieces of `span` updates or more, in each of these runs."""
+        terms, larger = run // span, span * _RADIX
+        total = _sum_terms(read, start // span + terms - terms % _RADIX, terms % _RADIX)
+        if larger > limit:
+            return total
+        slots = (length + larger - 1) // larger
+        slot_start = lax.iota(rows.dtype, slots) * larger
+        owner = _rows(rows, slot_start + (larger - 1))
+        owner_start, owner_run = _rows(starts, owner), _rows(lengths, owner)
+        piece = slot_start + owner_start % larger
+        whole = (piece >= owner_start) & (piece - owner_start + larger <= owner_run)
+        # The barriers stop XLA from recomputing a level inside each of its readers.
+        level = lax.optimization_barrier(_sum_terms(read, piece // span, whole * np.int32(_RADIX)))
+        above = sum_runs(lambda slot: _rows(level, slot, 1), larger, owner_start, owner_run)
+        above = _rows(lax.optimization_barrier(above), start // larger, 1)
+        return total + jnp.where((terms >= _RADIX)[:, None], above, 0)
+
+    source = updates.reshape(batch, outer, count, width).swapaxes(0, 1)
+    source = source.reshape(outer, length, width)
+    dtype = accumulator(updates.dtype)
+    table = sum_runs(
+        lambda at: _rows(source, _rows(order, at), 1).astype(dtype), 1, starts[:-1], lengths[:-1]
+    )
+    return table.reshape(outer, batch, size, width).swapaxes(0, 1)

@@ -1,0 +1,77 @@
+"""The fractional part of a product, exactly, in integer arithmetic that no compiler rearranges."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxops._math.constants import PI
+from jaxops._math.sincos import Reduced, evaluate, reduce_turns
+from jaxops._math.words import Multiply, bits, multiply_halves, signed
+
+
+class _Number(NamedTuple):
+    """``±magnitude * 2**exponent``. `sign` is all ones for minus, and zero for plus."""
+
+    sign: Any
+    magnitude: Array
+    exponent: Any
+
+
+def _decompose(x: Array, width: int) -> _Number:
+    word = np.dtype(f"u{width // 8}")
+    if jnp.issubdtype(x.dtype, jnp.unsignedinteger):
+        return _Number(word.type(0), x.astype(word), word.type(0))
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        x = x.astype(f"i{word.itemsize}")
+        return _Number((x >> (width - 1)).astype(word), abs(x).astype(word), word.type(0))
+    info = np.finfo(f"f{word.itemsize}")
+    raw = bits(x.astype(info.dtype))
+    field = (raw >> info.nmant) & ((1 << info.nexp) - 1)
+    magnitude = (raw & ((1 << info.nmant) - 1)) | (jnp.minimum(field, 1) << info.nmant)
+    exponent = jnp.maximum(field, 1) - (info.maxexp - 1 + info.nmant)
+    return _Number((signed(raw) >> (width - 1)).astype(word), magnitude, exponent)
+
+
+def _fraction(a: _Number, b: _Number, width: int, multiply: Multiply) -> Array:
+    """The first `width` binary places of ``a*b``."""
+    high, low = multiply(*jnp.broadcast_arrays(a.magnitude, b.magnitude), 0)  # type: ignore[call-arg]
+    # Exponents wrap, so a negative shift is a huge one, and lax shifts by a word or more give 0.
+    shift = jnp.asarray(a.exponent + b.exponent) + width
+    places = (low << shift) | (low >> -shift) | (high << (shift + width)) | (high >> -(shift + width))
+    sign = a.sign ^ b.sign
+    return (places ^ sign) - sign
+
+
+def total(parts: Sequence[Array], dtype: DTypeLike) -> Array:
+    """The sum of an operand's parts, rounded to `dtype`."""
+    return functools.reduce(operator.add, (part.astype(dtype) for part in parts))
+
+
+def sincos_of_product(
+    x: Sequence[Array], y: Sequence[Array], dtype: DTypeLike, multiply: Multiply
+) -> tuple[Array, Array]:
+    """sin and cos of ``2π * sum(x) * sum(y)`` in `dtype`, float32 or float64."""
+    width = 8 * max(np.dtype(dtype).itemsize, *(part.dtype.itemsize for part in (*x, *y)))
+    if width == 64:
+        multiply = multiply_halves
+    pairs = itertools.product(*([_decompose(part, width) for part in parts] for parts in (x, y)))
+    turns = functools.reduce(operator.add, (_fraction(a, b, width, multiply) for a, b in pairs))
+
+    # Near zero the rounded product has more significant bits than the fixed-point one. It also
+    # carries the NaN that an infinite or NaN operand must give.
+    a, b = total(x, f"f{width // 8}"), total(y, f"f{width // 8}")
+    rounded = ((a + (a - a)) * (b + (b - b))).astype(dtype)
+    exact = abs(rounded) >= 0.125
+    near_zero = rounded * float(2 * PI)
+    if dtype == np.float64:
+        angle = jnp.where(exact, signed(turns).astype(dtype) * float(PI / 2**63), near_zero)
+        return lax.sin(angle), lax.cos(angle)
+    quadrant, high, _ = reduce_turns((turns >> (width - 32)).astype(np.uint32))
+    return evaluate(Reduced(jnp.where(exact, quadrant, 0), jnp.where(exact, high, near_zero), None))

@@ -1,0 +1,1 @@
+"""One module an op: its function, checks, primitives and rules."""

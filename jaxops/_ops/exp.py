@@ -1,0 +1,136 @@
+"""exp, of a whole array or of its first elements."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, export, lax
+from jax.extend.core import Primitive
+from jax.typing import ArrayLike
+
+from jaxops._elementwise import define_elementwise
+from jaxops._kernels import formulas
+from jaxops._math import exp as maths
+from jaxops._operands import (
+    Call,
+    Implementation,
+    check_dtype,
+    operand,
+    promote_inexact,
+    route,
+    traced,
+)
+from jaxops._routes import Target
+from jaxops._shape import Shape
+
+
+def exp(
+    x: ArrayLike,
+    *,
+    count: ArrayLike | None = None,
+    dst: ArrayLike | None = None,
+    implementation: Implementation = "auto",
+) -> Array:
+    """``e**x``, as AscendC's ``Exp(dst, src, calCount)`` without the mutation.
+
+    float32 is within 1 ULP. Halves are computed in float32 and rounded once.
+
+    Args:
+        x: any numbers. Integers become floats, and complex ones behave as in `jax.numpy.exp`.
+        count: how many elements to exponentiate, in row-major order; all by default. It may be
+            traced, and is then clamped to ``[0, x.size]``. What lies in the unused part of `x` or
+            `dst` never reaches a gradient.
+        dst: the source of the other elements, with the result's shape and dtype; `x` by default.
+        implementation: "auto", "xla" or "pallas".
+
+    Examples:
+        >>> exp(jnp.arange(4, dtype=jnp.float16))
+        Array([ 1.   ,  2.719,  7.39 , 20.08 ], dtype=float16)
+        >>> exp(jnp.zeros(4), count=2, dst=jnp.full(4, 7.0))
+        Array([1., 1., 7., 7.], dtype=float32)
+    """
+    return prepare(x, count=count, dst=dst, implementation=implementation).run()
+
+
+def prepare(x: Any, *, count: Any = None, dst: Any = None, implementation: str = "auto") -> Call:
+    x = operand("exp", "x", x)
+    if dst is not None:
+        dst = operand("exp", "dst", dst)
+    if count is not None:
+        count = _prepare_count(count, Shape(np.shape(x)))
+    return Call(_exp, route("exp", implementation), (x, count, dst))
+
+
+def _prepare_count(count: Any, shape: Shape) -> Any:
+    """A count that is traced, or else the index of the first element that it leaves out."""
+    count = jnp.asarray(count) if export.is_symbolic_dim(count) else operand("exp", "count", count)
+    spec = jax.ShapeDtypeStruct(np.shape(count), getattr(count, "dtype", type(count)))
+    check_dtype("exp", "count", spec, "an integer", jnp.integer)
+    if spec.ndim:
+        raise ValueError(
+            f"exp: count must be a scalar; got shape {spec.shape}. Use jax.vmap for several."
+        )
+    if isinstance(count, Array | jax.ShapeDtypeStruct):
+        return count
+    size = shape.num_elements()
+    if count < 0 or (not export.is_symbolic_dim(size) and count > size):
+        raise ValueError(f"exp: count must be in [0, {size}] for shape {shape.dims}; got {count}.")
+    return count if export.is_symbolic_dim(size) else _unravel(int(count), shape)
+
+
+def _unravel(count: Any, shape: Shape) -> list[Any]:
+    """The index at a row-major position. Its first entry is not bounded by the shape."""
+    index = []
+    for size in reversed(shape[1:]):
+        count, rest = divmod(count, jax.core.max_dim(size, 1))
+        index.insert(0, rest)
+    return [count, *index]
+
+
+def _before(count: Any, x: Array) -> Array:
+    """Which elements come before `count`. Comparing by axis cannot overflow at any size."""
+    if not isinstance(count, list):
+        count = _unravel(jnp.maximum(count, 0).astype(f"u{max(count.dtype.itemsize, 4)}"), Shape(x.shape))
+    if not x.ndim:
+        return count[0] > 0
+    mask = jnp.zeros((), bool)
+    for axis in reversed(range(x.ndim)):
+        shape = Shape((1,) * x.ndim).with_dim(axis, x.shape[axis])
+        index = lax.broadcasted_iota(count[axis].dtype, shape, axis)
+        mask = (index < count[axis]) | ((index == count[axis]) & mask)
+    return mask
+
+
+@traced
+def _exp(implementation: str, x: Array, count: Any, dst: Array | None) -> Array:
+    check_dtype("exp", "x", x, "float, complex, integer or bool", jnp.number, jnp.bool_)
+    [x] = promote_inexact(x)
+    if dst is not None and dst.shape != x.shape:
+        raise ValueError(f"exp: dst must have the shape of x, {x.shape}; got {dst.shape}.")
+    if dst is not None and dst.dtype != x.dtype:
+        raise TypeError(f"exp: dst must have the dtype of the result, {x.dtype}; got {dst.dtype}.")
+    if count is None:
+        return exp_p.bind(x, implementation=implementation)
+    used = _before(count, x)
+    # The inner select keeps a NaN or an overflow in the unused part out of the gradient.
+    value = exp_p.bind(jnp.where(used, x, 0), implementation=implementation)
+    return jnp.where(used, value, x if dst is None else dst)
+
+
+def _formula(target: Target, x: Any) -> Array:
+    return maths.exp(x, own_halves=target.platform == "tpu")
+
+
+def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Array, Array]:
+    value = primitive.bind(*primals, **params)
+    return value, lax.mul(tangents[0], value)
+
+
+exp_p = define_elementwise(
+    "exp",
+    definition=lambda x, implementation: lax.exp(x),
+    xla=_formula,
+    kernels=formulas.kernels("exp", _formula, takes_complex=False),
+    jvp=_jvp,
+)

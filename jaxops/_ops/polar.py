@@ -1,0 +1,221 @@
+"""polar, and the two linear primitives that are its derivative.
+
+``polar_tangent`` and ``polar_cotangent`` are each other's transpose. Both take `abs` and `angle`
+and recompute sin and cos, so reverse mode keeps nothing else. Their parameter `wrt` names the
+operands that have a tangent: a zero tangent is left out, as ``inf * 0`` would be NaN.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+from jax.typing import ArrayLike
+
+from jaxops._elementwise import define_elementwise
+from jaxops._kernels import formulas
+from jaxops._kernels.parts import Formula, Parts, evaluate
+from jaxops._math import sincos as trig
+from jaxops._math.indexing import accumulator
+from jaxops._operands import (
+    Call,
+    Implementation,
+    align_ranks,
+    check_real,
+    convert,
+    operand,
+    promote_inexact,
+    route,
+    traced,
+)
+from jaxops._primitive import bind, is_zero
+from jaxops._routes import Target
+
+
+def polar(abs: ArrayLike, angle: ArrayLike, *, implementation: Implementation = "auto") -> Array:
+    """The complex number ``abs*cos(angle) + 1j*abs*sin(angle)``.
+
+    This is Huawei CANN's aclnnPolar, and `torch.polar`. Special values are those of the two IEEE
+    products. Derivatives of any order hold for zero and negative `abs`, and reverse mode keeps
+    only the two operands.
+
+    Args:
+        abs: the magnitude: real, of any sign.
+        angle: the angle in radians: real, of any size. It broadcasts with `abs`.
+        implementation: "auto", "xla" or "pallas". The gradient takes the same route.
+
+    Returns:
+        complex128 for float64 operands, and otherwise complex64, computed in float32.
+
+    Examples:
+        >>> polar(3.0, np.array([0.0, 0.5]))
+        Array([3.      +0.j       , 2.6327477+1.4382766j], dtype=complex64)
+        >>> print(jax.grad(lambda r: polar(r, 0.5).real)(-3.0))
+        0.87758255
+    """
+    return prepare(abs, angle, implementation=implementation).run()
+
+
+def prepare(abs: Any, angle: Any, *, implementation: str = "auto") -> Call:
+    operands = operand("polar", "abs", abs), operand("polar", "angle", angle)
+    return Call(_polar, route("polar", implementation), operands)
+
+
+@traced
+def _polar(implementation: str, abs: Array, angle: Array) -> Array:
+    check_real("polar", "abs", abs)
+    check_real("polar", "angle", angle)
+    operands = align_ranks("polar", promote_inexact(abs, angle))
+    return bind(polar_p, *operands, implementation=implementation)
+
+
+# The formulas, for both routes.
+
+
+def _widen(x: Array) -> Array:
+    return convert(x, accumulator(x.dtype), jax.typeof(x).weak_type)
+
+
+def _value(sin: Array, cos: Array, abs: Array) -> Parts:
+    return Parts(abs * cos, abs * sin)
+
+
+def _tangent(sin: Array, cos: Array, abs: Array, *tangents: Array, wrt: tuple[str, ...]) -> Parts:
+    terms = [
+        Parts(d * cos, d * sin) if name == "abs" else Parts(-(d * (abs * sin)), d * (abs * cos))
+        for name, d in zip(wrt, tangents)
+    ]
+    return functools.reduce(lambda a, b: Parts(a.real + b.real, a.imag + b.imag), terms)
+
+
+def _cotangent(sin: Array, cos: Array, abs: Array, ct: Any, *, wrt: tuple[str, ...]) -> list[Array]:
+    return [
+        ct.real * cos - ct.imag * sin if name == "abs" else -abs * (ct.real * sin + ct.imag * cos)
+        for name in wrt
+    ]
+
+
+def _with_sincos(
+    formula: Formula, reduce: trig.Reduce, abs: Array, angle: Array, *rest: Any, **params: Any
+) -> Any:
+    return formula(*trig.sincos(angle, reduce), _widen(abs), *rest, **params)
+
+
+def _without_branches(formula: Formula, target: Target, *operands: Any, **params: Any) -> Any:
+    reduce = trig.reduce_either if target.platform == "cpu" else trig.reduce_any
+    reduce = functools.partial(reduce, multiply=target.multiply)
+    return _with_sincos(formula, reduce, *operands, **params)
+
+
+def _xla(formula: Formula, target: Target, *operands: Array, **params: Any) -> Any:
+    formula = functools.partial(formula, **params)
+    general = functools.partial(_without_branches, formula, target)
+    abs, angle, *rest = operands
+    # On a CPU the general reduction costs more than a pass that looks for a large angle. An
+    # element gets the same bits from both branches. Across devices the pass would be a collective.
+    if target.platform != "cpu" or target.partitioned or angle.dtype == np.float64:
+        return evaluate(general, *operands)
+    if angle.shape != lax.broadcast_shapes(*(x.shape for x in operands)):
+        # A branch ends a fusion, so each angle is reduced once, not once for each use.
+        unit = _xla(_value, target, np.float32(1), angle)
+        return evaluate(lambda u, r, *xs: formula(u.imag, u.real, _widen(r), *xs), unit, abs, *rest)
+    small = functools.partial(_with_sincos, formula, trig.reduce_small)
+    return lax.cond(
+        _any_large(angle), *(functools.partial(evaluate, f) for f in (general, small)), *operands
+    )
+
+
+def _any_large(angle: Array) -> Array:
+    """Whether an angle is beyond `reduce_small`. XLA sums several times faster than it compares."""
+    excess = jnp.maximum(jnp.square(angle.astype(np.float32)), trig.SMALL**2 - 8) - (trig.SMALL**2 - 8)
+    return jnp.sum(excess) != 0
+
+
+# The definitions, in JAX's own ops and polar.
+
+
+def _define_value(abs: Array, angle: Array, *, implementation: str) -> Array:
+    abs, angle = _widen(abs), _widen(angle)
+    return lax.complex(abs * lax.cos(angle), abs * lax.sin(angle))
+
+
+def _define_linear(
+    formula: Formula, abs: Array, angle: Array, *rest: Array, implementation: str, wrt: Any
+) -> Any:
+    one = convert(jnp.asarray(1.0), angle.dtype, weak_type=True)
+    unit = bind(polar_p, one, angle, implementation=implementation)
+    result = formula(lax.imag(unit), lax.real(unit), _widen(abs), *rest, wrt=wrt)
+    return lax.complex(*result) if isinstance(result, Parts) else result
+
+
+# The rules.
+
+
+def _spread(tangent: Array, like: Any) -> Array:
+    """A tangent at the result's shape and precision. Its transpose sums before it rounds."""
+    tangent = _widen(jnp.asarray(tangent))
+    sharding = None if like.sharding.mesh.empty else like.sharding
+    dims = range(like.ndim - tangent.ndim, like.ndim)
+    return lax.broadcast_in_dim(tangent, like.shape, dims, out_sharding=sharding)
+
+
+def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Array, Array]:
+    value = primitive.bind(*primals, **params)
+    live = {name: t for name, t in zip(("abs", "angle"), tangents) if not is_zero(t)}
+    spread = [_spread(tangent, jax.typeof(value)) for tangent in live.values()]
+    return value, bind(polar_tangent_p, *primals, *spread, wrt=tuple(live), **params)
+
+
+def _transpose_value(ct: Any, abs: Any, angle: Array, **params: Any) -> list[Any]:
+    if ad.is_undefined_primal(angle):
+        raise TypeError("polar: cannot transpose with respect to angle: it is linear only in abs.")
+    if is_zero(ct):
+        return [None, None]
+    one = jnp.ones((), abs.aval.dtype)
+    [full] = bind(polar_cotangent_p, one, angle, ct, wrt=("abs",), **params)
+    return [*jax.linear_transpose(lambda x: _spread(x, jax.typeof(ct)), abs.aval)(full), None]
+
+
+def _transpose_tangent(ct: Any, abs: Array, angle: Array, *tangents: Any, **params: Any) -> Any:
+    if is_zero(ct):
+        return [None] * (2 + len(tangents))
+    results = bind(polar_cotangent_p, abs, angle, ct, **params)
+    return [None, None, *(x if ad.is_undefined_primal(t) else None for x, t in zip(results, tangents))]
+
+
+def _transpose_cotangent(cts: Any, abs: Array, angle: Array, _: Any, *, wrt: Any, **params: Any) -> Any:
+    live = {name: ct for name, ct in zip(wrt, cts) if not is_zero(ct)}
+    if not live:
+        return [None] * 3
+    return [None, None, bind(polar_tangent_p, abs, angle, *live.values(), wrt=tuple(live), **params)]
+
+
+def _define(name: str, formula: Formula, definition: Callable[..., Any], **rules: Any) -> Primitive:
+    return define_elementwise(
+        name,
+        definition=definition,
+        xla=functools.partial(_xla, formula),
+        kernels=formulas.kernels(name, functools.partial(_without_branches, formula)),
+        **rules,
+    )
+
+
+polar_p = _define("polar", _value, _define_value, jvp=_jvp, transpose=_transpose_value)
+polar_tangent_p = _define(
+    "polar_tangent",
+    _tangent,
+    functools.partial(_define_linear, _tangent),
+    transpose=_transpose_tangent,
+)
+polar_cotangent_p = _define(
+    "polar_cotangent",
+    _cotangent,
+    functools.partial(_define_linear, _cotangent),
+    transpose=_transpose_cotangent,
+    multiple_results=True,
+)

@@ -1,0 +1,148 @@
+"""to_polar and abs2.
+
+The derivatives of to_polar are written with a second primitive, ``direction``: the cos and sin of
+the angle, and ``1/abs``. Its own derivatives are products of those three. So no derivative of any
+order forms a power of `abs` that its result does not need, and all are 0 at the origin.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.typing import ArrayLike
+
+from jaxops._elementwise import define_elementwise
+from jaxops._math import arctan
+from jaxops._math.indexing import accumulator
+from jaxops._operands import Call, check_dtype, convert, operand, promote_inexact, traced
+from jaxops._routes import Target
+
+
+def to_polar(z: ArrayLike) -> tuple[Array, Array]:
+    """``(abs, angle)`` of `z`: the inverse of `polar`, with derivatives that stay finite.
+
+    Neither result uses an epsilon or overflows needlessly. The derivatives are right wherever they
+    fit the dtype, and are 0 at ``z = 0``, where `jax.numpy.angle` gives NaN.
+
+    Args:
+        z: complex numbers. Real ones are taken as complex, as `polar` would promote them.
+
+    Returns:
+        The magnitude, and the angle in ``[-π, π]``, with signed zeros as in `numpy.angle`.
+
+    Examples:
+        >>> print(*to_polar(3 + 4j))
+        5.0 0.9272952
+        >>> print(jax.grad(lambda z: to_polar(z)[1])(0j) == 0)
+        True
+    """
+    return prepare(z).run()
+
+
+def prepare(z: Any) -> Call:
+    return Call(_to_polar, None, (operand("to_polar", "z", z),))
+
+
+def _number(op: str, z: Array) -> Array:
+    check_dtype(op, "z", z, "complex, float, integer or bool", jnp.number, jnp.bool_)
+    return promote_inexact(z)[0]
+
+
+@traced
+def _to_polar(_: None, z: Array) -> tuple[Array, Array]:
+    z = _number("to_polar", z)
+    if z.dtype.kind != "c":
+        z = convert(z, accumulator(z.dtype), jax.typeof(z).weak_type)
+        z = lax.complex(z, jnp.zeros_like(z))
+    length, angle = to_polar_p.bind(z)
+    return length, angle
+
+
+def abs2(z: ArrayLike) -> Array:
+    """``z.real**2 + z.imag**2``. Unlike that of ``abs(z)**2``, its Hessian at 0 is right.
+
+    Examples:
+        >>> print(abs2(3 + 4j))
+        25.0
+    """
+    return prepare_abs2(z).run()
+
+
+def prepare_abs2(z: Any) -> Call:
+    return Call(_abs2, None, (operand("abs2", "z", z),))
+
+
+@traced
+def _abs2(_: None, z: Array) -> Array:
+    z = _number("abs2", z)
+    return lax.real(z) ** 2 + lax.imag(z) ** 2 if z.dtype.kind == "c" else z**2
+
+
+def _changes(z: Array, dz: Array) -> tuple[list[Array], Array, Array]:
+    """The direction of `z`, and the changes in its length and in its angle."""
+    cos, sin, inverse = direction = direction_p.bind(z)
+    dx, dy = lax.real(dz), lax.imag(dz)
+    return direction, cos * dx + sin * dy, (cos * inverse) * dy - (sin * inverse) * dx
+
+
+def _to_polar_jvp(primitive: Primitive, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    _, d_length, d_angle = _changes(*primals, *tangents)
+    return primitive.bind(*primals), [d_length, d_angle]
+
+
+def _direction_jvp(primitive: Primitive, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    (cos, sin, inverse), d_length, d_angle = _changes(*primals, *tangents)
+    return [cos, sin, inverse], [-sin * d_angle, cos * d_angle, -inverse * (inverse * d_length)]
+
+
+def _near_one(z: Array) -> tuple[Array, Array, Array, Array]:
+    """For the definitions: `z` times a constant that brings it near 1, and that constant.
+
+    The origin becomes the constant 1, and the last result is 0 there and 1 elsewhere.
+    """
+    x, y = lax.real(z), lax.imag(z)
+    down = lax.stop_gradient(arctan.scales(*map(lax.stop_gradient, (x, y)))[0])
+    origin = (x == 0) & (y == 0)
+    one, zero = jnp.ones_like(x), jnp.zeros_like(x)
+    down = convert(down, x.dtype, jax.typeof(x).weak_type)
+    x, y = lax.select(origin, one, x * down), lax.select(origin, zero, y * down)
+    return x, y, down, lax.select(origin, zero, one)
+
+
+def _define_to_polar(z: Array) -> list[Array]:
+    x, y, down, elsewhere = _near_one(z)
+    return [elsewhere * lax.sqrt(x * x + y * y) / down, _angle(x, y)]
+
+
+def _angle(x: Array, y: Array) -> Array:
+    """The angle up to a constant. jet's own rule for atan2 divides by x."""
+    x0, y0 = lax.stop_gradient(x), lax.stop_gradient(y)
+    return lax.atan2(x0 * y - y0 * x, x0 * x + y0 * y)
+
+
+def _define_direction(z: Array) -> list[Array]:
+    x, y, down, elsewhere = _near_one(z)
+    inverse = elsewhere / lax.sqrt(x * x + y * y)
+    return [x * inverse, y * inverse, inverse * down]
+
+
+def _to_polar_xla(target: Target, z: Array) -> list[Array]:
+    return [part(lax.real(z), lax.imag(z)) for part in (arctan.length, arctan.angle)]
+
+
+to_polar_p = define_elementwise(
+    "to_polar",
+    definition=_define_to_polar,
+    xla=_to_polar_xla,
+    jvp=_to_polar_jvp,
+    multiple_results=True,
+)
+direction_p = define_elementwise(
+    "direction",
+    definition=_define_direction,
+    xla=lambda target, z: arctan.direction(lax.real(z), lax.imag(z)),
+    jvp=_direction_jvp,
+    multiple_results=True,
+)

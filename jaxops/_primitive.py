@@ -1,0 +1,86 @@
+"""The one place that turns an op's rules into a registered primitive."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental import jet
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxops._routes import PLATFORMS, Routes, lower
+
+Rule = Callable[..., Any]
+
+
+def bind(primitive: Primitive, *operands: Any, **params: Any) -> Any:
+    """Binds operands that may vary over different `shard_map` axes, as lax's functions do."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    union = frozenset().union(*varying)
+    cast = [
+        x if axes == union else lax.pcast(x, tuple(sorted(union - axes, key=str)), to="varying")
+        for x, axes in zip(operands, varying)
+    ]
+    return primitive.bind(*cast, **params)
+
+
+def _batch(rule: Rule, primitive: Primitive, _: Any, operands: Any, dims: Any, **params: Any) -> Any:
+    if any(dim is not None for dim in dims):
+        return rule(primitive, operands, dims, **params)
+    result = primitive.bind(*operands, **params)
+    return result, [None] * len(result) if primitive.multiple_results else None
+
+
+def define(
+    name: str,
+    routes: Routes,
+    *,
+    result: Rule,
+    jvp: Rule,
+    batch: Rule,
+    taylor: Rule,
+    transpose: Rule | None = None,
+    multiple_results: bool = False,
+) -> Primitive:
+    """Registers a primitive.
+
+    Args:
+        name: its name in a jaxpr.
+        routes: how it is computed.
+        result: ``result(*avals, **params)``, the abstract evaluation.
+        jvp: ``jvp(primitive, primals, tangents, **params)``. A tangent may be `ad.Zero`.
+        batch: ``batch(primitive, operands, dims, **params)``. At least one dim is not None.
+        taylor: ``taylor(primitive, primals, series, **params)``, the rule for `jet`.
+        transpose: ``transpose(cotangent, *operands, **params)``, where it is linear.
+        multiple_results: whether it returns a sequence.
+    """
+    primitive = Primitive(name)
+    primitive.multiple_results = multiple_results
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(result)
+    ad.primitive_jvps[primitive] = functools.partial(jvp, primitive)
+    if transpose is not None:
+        ad.primitive_transposes[primitive] = transpose
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, batch, primitive)
+    jet.jet_rules[primitive] = functools.partial(taylor, primitive)
+    mlir.register_lowering(primitive, functools.partial(lower, routes, "other"))
+    for platform in PLATFORMS:
+        mlir.register_lowering(primitive, functools.partial(lower, routes, platform), platform)
+    return primitive
+
+
+def is_zero(tangent: Any) -> bool:
+    """Whether a tangent or cotangent is a symbolic zero."""
+    return isinstance(tangent, ad.Zero)
+
+
+def of_operands(function: Rule, operands: Sequence[Any], chosen: Sequence[int]) -> Rule:
+    """`function` as a function of the chosen operands, with the others held fixed."""
+
+    def partial(*values: Any) -> Any:
+        given = dict(zip(chosen, values))
+        return function(*(given.get(i, x) for i, x in enumerate(operands)))
+
+    return partial

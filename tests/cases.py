@@ -1,0 +1,233 @@
+"""The rows of the shared suites. A new op needs one row here.
+
+Expected values come from NumPy in float64, and expected derivatives from its central differences.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """An op with its options fixed, so that it takes only arrays.
+
+    `operands(rng, shape)` draws float32 arguments. The result's shape starts with `shape`, and so
+    does that of each operand that is not listed in `whole`.
+    """
+
+    name: str
+    function: Callable
+    oracle: Callable
+    plain: Callable  # The line of jnp that the op replaces.
+    operands: Callable
+    whole: tuple = ()
+    route: str | None = "auto"  # None for an op that has no kernels.
+
+    def __call__(self, *args):
+        return self.function(*args, **({"implementation": self.route} if self.route else {}))
+
+    def expected(self, *args):
+        return self.oracle(*map(widen, args))
+
+    def smooth(self, *args):
+        """The op and its oracle as functions of the inexact operands alone, and those operands."""
+        live = [i for i, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+        def fixing(function):
+            return lambda *xs: function(*(dict(zip(live, xs)).get(i, x) for i, x in enumerate(args)))
+
+        return fixing(self), fixing(self.expected), [args[i] for i in live]
+
+
+def widen(x):
+    x = np.asarray(x)
+    return x.astype(np.promote_types(x.dtype, "f8")) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+
+
+def draw(rng, shape, dtype="f4"):
+    x = np.asarray(rng.uniform(-2, 2, shape))
+    if np.dtype(dtype).kind == "c":
+        x = np.asarray(x + 1j * rng.uniform(-2, 2, shape))
+    return x.astype(dtype)
+
+
+def draw_like(rng, tree):
+    return jax.tree.map(lambda x: draw(rng, x.shape, x.dtype), tree)
+
+
+def off_the_cut(rng, shape):
+    """Complex numbers away from zero and from the negative real axis."""
+    z = rng.uniform(1, 2, shape) * np.exp(1j * rng.uniform(-3, 3, shape))
+    return np.asarray(z, np.complex64)
+
+
+def first_of_last_axis(x, dst, exp, where):
+    return where(np.arange(3) < 2, exp(x), dst)
+
+
+def exp_with_count(x, dst, **options):
+    return jnp.vectorize(
+        lambda x, dst: jaxops.exp(x, count=2, dst=dst, **options), signature="(n),(n)->(n)"
+    )(x, dst)
+
+
+def indices(rng, shape, size):
+    return np.asarray(rng.integers(-size, size, shape), np.int32)
+
+
+FREQUENCY = 0.123456789012
+
+OPS = [
+    Case(
+        "polar",
+        jaxops.polar,
+        lambda r, t: r * np.exp(1j * t),
+        lambda r, t: jax.lax.complex(r * jnp.cos(t), r * jnp.sin(t)),
+        lambda rng, shape: (draw(rng, shape), np.asarray(4 * draw(rng, shape))),
+    ),
+    Case(
+        "polar_broadcast",
+        lambda r, t, **options: jaxops.polar(r[..., None], t, **options),
+        lambda r, t: r[..., None] * np.exp(1j * t),
+        lambda r, t: r[..., None] * jnp.exp(1j * t),
+        lambda rng, shape: (draw(rng, shape), draw(rng, 3)),
+        whole=(1,),
+    ),
+    Case("exp", jaxops.exp, np.exp, jnp.exp, lambda rng, shape: (draw(rng, shape),)),
+    Case(
+        "exp_count",
+        exp_with_count,
+        functools.partial(first_of_last_axis, exp=np.exp, where=np.where),
+        functools.partial(first_of_last_axis, exp=jnp.exp, where=jnp.where),
+        lambda rng, shape: (draw(rng, (*shape, 3)), draw(rng, (*shape, 3))),
+    ),
+    Case("neg", jaxops.neg, np.negative, jnp.negative, lambda rng, shape: (draw(rng, shape),)),
+    Case(
+        "gather_rows",
+        jaxops.gather,
+        lambda x, i: np.take(x, i, axis=0),
+        lambda x, i: jnp.take(x, i, axis=0),
+        lambda rng, shape: (draw(rng, (5, 4)), indices(rng, shape, 5)),
+        whole=(0,),
+    ),
+    Case(
+        "gather_last",
+        functools.partial(jaxops.gather, axis=-1),
+        lambda x, i: np.take(x, i, axis=-1),
+        lambda x, i: jnp.take(x, i, axis=-1),
+        lambda rng, shape: (draw(rng, (*shape, 3)), indices(rng, 4, 3)),
+        whole=(1,),
+    ),
+    Case(
+        "phasor",
+        jaxops.phasor,
+        lambda x, f: np.exp(2j * np.pi * x * f),
+        lambda x, f: jnp.exp(2j * np.pi * x * f),
+        lambda rng, shape: (draw(rng, shape), np.asarray(draw(rng, shape) / 4)),
+        route=None,
+    ),
+    Case(
+        "phasor_split",
+        lambda n, x: jaxops.phasor(n, FREQUENCY) * jaxops.phasor(jaxops.split(FREQUENCY), x),
+        lambda n, x: np.exp(2j * np.pi * FREQUENCY * (n + x)),
+        lambda n, x: jnp.exp(2j * np.pi * FREQUENCY * (n + x)),
+        lambda rng, shape: (indices(rng, shape, 10**6), draw(rng, shape)),
+        route=None,
+    ),
+    Case(
+        "to_polar",
+        jaxops.to_polar,
+        lambda z: (np.abs(z), np.angle(z)),
+        lambda z: (jnp.abs(z), jnp.angle(z)),
+        lambda rng, shape: (off_the_cut(rng, shape),),
+        route=None,
+    ),
+    Case(
+        "abs2",
+        jaxops.abs2,
+        lambda z: np.abs(z) ** 2,
+        lambda z: jnp.abs(z) ** 2,
+        lambda rng, shape: (off_the_cut(rng, shape),),
+        route=None,
+    ),
+]
+
+
+def on_routes(*routes):
+    """Every op on each of these routes. An op with no kernels counts as on the XLA route."""
+    return [
+        dataclasses.replace(case, route=route) if case.route else case
+        for case in OPS
+        for route in routes
+        if case.route or route == "xla"
+    ]
+
+
+def over(cases):
+    ids = ["-".join(filter(None, (case.name, case.route))) for case in cases]
+    return pytest.mark.parametrize("case", cases, ids=ids)
+
+
+CASES = on_routes("xla", "pallas")
+KERNEL_CASES = on_routes("pallas")
+
+
+def assert_close(actual, expected, tolerance=2e-6):
+    """Same structure and shapes, and errors that are small beside the largest expected value."""
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.shape(a) == np.shape(e)
+        scale = np.max(np.abs(e), initial=1)
+        np.testing.assert_allclose(widen(a), e, rtol=0, atol=tolerance * scale, equal_nan=False)
+
+
+def difference(oracle, args, directions, step=1e-6):
+    """The oracle's derivative along the directions."""
+    ahead, behind = (
+        oracle(*(widen(x) + h * widen(d) for x, d in zip(args, directions))) for h in (step, -step)
+    )
+    return jax.tree.map(lambda a, b: (a - b) / (2 * step), ahead, behind)
+
+
+def pairing(a, b):
+    """``Re(sum(a * b))`` over two trees: how JAX pairs a cotangent with a tangent."""
+    return sum((x * y).real.sum() for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b)))
+
+
+def expected_gradient(oracle, args, cotangent):
+    """The oracle's VJP in JAX's convention, one element at a time. For small operands."""
+    gradients = [np.zeros_like(widen(x)) for x in args]
+    for k, gradient in enumerate(gradients):
+        for at in np.ndindex(gradient.shape):
+            for unit in (1, 1j) if gradient.dtype.kind == "c" else (1,):
+                directions = [np.zeros_like(g) for g in gradients]
+                directions[k][at] = unit
+                change = difference(oracle, args, directions)
+                gradient[at] += np.conj(unit) * pairing(cotangent, change)
+    return gradients
+
+
+def value_and_vjp(case):
+    """``f(cotangent, *operands)``: the op's value, and its gradients for the inexact operands."""
+
+    def function(cotangent, *args):
+        smooth, _, live = case.smooth(*args)
+        value, vjp = jax.vjp(smooth, *live)
+        return value, vjp(cotangent)
+
+    return function
+
+
+def problem(case, rng, shape):
+    """Arguments for `value_and_vjp`, and the oracle's answer."""
+    args = case.operands(rng, shape)
+    cotangent = draw_like(rng, jax.eval_shape(case, *args))
+    _, oracle, live = case.smooth(*args)
+    return (cotangent, *args), (case.expected(*args), expected_gradient(oracle, live, cotangent))

@@ -1,0 +1,38 @@
+import os
+
+# Before JAX starts a back end. Several test processes may share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+hypothesis.settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=20,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["xla", "pallas"])
+def route(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _drop_executables():
+    """Each executable holds memory maps, and Linux limits how many a process has."""
+    yield
+    jax.clear_caches()

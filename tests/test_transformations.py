@@ -1,0 +1,284 @@
+"""Every op and route, under each of JAX's transformations."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify, jet
+from jax.test_util import check_grads
+
+from cases import (
+    CASES,
+    OPS,
+    assert_close,
+    difference,
+    draw_like,
+    on_routes,
+    over,
+    pairing,
+    problem,
+    value_and_vjp,
+    widen,
+)
+
+every_case = over(CASES)
+SHAPE = (2, 3)
+
+
+def stacked(trees):
+    return jax.tree.map(lambda *xs: np.stack(xs), *trees)
+
+
+@over(CASES + on_routes("auto"))
+def test_eager_and_jit(case, rng):
+    args = case.operands(rng, SHAPE)
+    assert_close(case(*args), case.expected(*args))
+    assert_close(jax.jit(case)(*map(jnp.asarray, args)), case.expected(*args))
+
+
+@over(CASES + on_routes("auto"))
+def test_gradient(case, rng):
+    args, expected = problem(case, rng, SHAPE)
+    assert_close(jax.jit(value_and_vjp(case))(*args), expected)
+
+
+@every_case
+def test_eager_gradient_with_jit_disabled_and_nans_checked(case, rng):
+    args, expected = problem(case, rng, SHAPE)
+    with jax.disable_jit(), jax.debug_nans(True), jax.debug_infs(True):
+        assert_close(value_and_vjp(case)(*args), expected)
+
+
+@every_case
+def test_strict_promotion(case, rng):
+    args, expected = problem(case, rng, SHAPE)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert_close(jax.jit(value_and_vjp(case))(*args), expected)
+
+
+@over([case for case in OPS if case.name != "abs2"])
+def test_shows_by_name_in_a_jaxpr(case, rng):
+    name = "to_polar" if case.name == "to_polar" else case.name.split("_")[0]
+    jaxpr = jax.make_jaxpr(case)(*case.operands(rng, SHAPE))
+    [primitive] = {eqn.primitive for eqn in jaxpr.eqns if eqn.primitive.name == name}
+    assert primitive is getattr(__import__("jaxops"), f"{name}_p")
+
+
+@every_case
+@pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3), (4099,)], ids=str)
+def test_scalar_empty_and_odd_shapes(case, rng, shape):
+    args = case.operands(rng, shape)
+    cotangent = draw_like(rng, jax.eval_shape(case, *args))
+    value, gradients = jax.jit(value_and_vjp(case))(cotangent, *args)
+    assert_close(value, case.expected(*args))
+    _, oracle, live = case.smooth(*args)
+    directions = draw_like(rng, live)
+    chex.assert_trees_all_equal_shapes_and_dtypes(list(gradients), live)
+    expected = pairing(cotangent, difference(oracle, live, directions))
+    actual = pairing(list(map(widen, gradients)), directions)
+    assert actual == pytest.approx(expected, abs=2e-5 * max(1, np.prod(shape)) ** 0.5)
+
+
+@every_case
+def test_strided_numpy_operands(case, rng):
+    def strided(x):
+        return np.repeat(x.T[..., ::-1], 2, axis=-1)[..., ::-2].T
+
+    args = case.operands(rng, SHAPE)
+    views = list(map(strided, args))
+    assert not any(view.flags.c_contiguous for view in views)
+    assert_close(case(*views), case.expected(*args))
+
+
+@every_case
+def test_vmap_with_mixed_axes(case, rng):
+    """The operands are square, so that a wrong axis would still fit."""
+    problems = [problem(case, rng, (3,)) for _ in range(3)]
+    args, expected = stacked(problems)
+    axes = (0, *(1 - i % 2 for i in range(len(args) - 1)))
+    moved = [args[0], *(np.moveaxis(x, 0, axis) for x, axis in zip(args[1:], axes[1:]))]
+    assert_close(jax.jit(jax.vmap(value_and_vjp(case), axes))(*moved), expected)
+
+
+@every_case
+def test_nested_vmap_with_none_axes(case, rng):
+    """The outer vmap maps the first operand, and the inner one the last."""
+    draws = [case.operands(rng, (2,)) for _ in range(5)]
+    count = len(draws[0])
+    if count == 1:
+        args, outer, inner = [np.stack([stacked(draws)[0]] * 2, axis=1)], 1, 0
+        grid = [draws] * 2
+    else:
+        args, outer, inner = [stacked(draws[:2])[0], stacked(draws)[1]], (0, None), (None, 0)
+        grid = [[(a[0], b[1]) for b in draws] for a in draws[:2]]
+    mapped = jax.vmap(jax.vmap(case, inner), outer)
+    assert_close(jax.jit(mapped)(*args), stacked([stacked([case.expected(*x) for x in row]) for row in grid]))
+
+
+@every_case
+def test_vmap_over_the_cotangent_or_nothing(case, rng):
+    (cotangent, *args), (value, gradients) = problem(case, rng, (2,))
+    scaled = jax.vmap(lambda k: value_and_vjp(case)(jax.tree.map(lambda c: k * c, cotangent), *args))
+    expected = stacked([(value, [k * g for g in gradients]) for k in (1, -2)])
+    assert_close(jax.jit(scaled)(jnp.array([1.0, -2.0])), expected)
+
+
+@every_case
+def test_jvp_and_linearize(case, rng):
+    function, oracle, args = case.smooth(*case.operands(rng, SHAPE))
+    directions = draw_like(rng, args)
+
+    @jax.jit
+    def both(args, directions):
+        return jax.jvp(function, args, directions)[1], jax.linearize(function, *args)[1](*directions)
+
+    assert_close(both(args, directions), [difference(oracle, args, directions)] * 2)
+
+
+@every_case
+def test_derivative_in_one_operand_alone(case, rng):
+    """The other tangents are then symbolic zeros."""
+    (cotangent, *args), (_, expected) = problem(case, rng, SHAPE)
+    function, _, live = case.smooth(*args)
+
+    def loss(*xs):
+        return pairing(cotangent, function(*xs))
+
+    assert_close(jax.jit(lambda *xs: [jax.grad(loss, i)(*xs) for i in range(len(xs))])(*live), expected)
+
+
+@every_case
+def test_hessian(case, rng):
+    """Of a loss of two real parameters, forward over reverse and reverse over reverse."""
+    function, oracle, args = case.smooth(*case.operands(rng, SHAPE))
+    first, second = draw_like(rng, args), draw_like(rng, args)
+    weights = draw_like(rng, jax.eval_shape(function, *args))
+
+    def loss(f, p):
+        result = f(*(x + p[0] * a + p[1] * b for x, a, b in zip(args, first, second)))
+        return pairing(weights, jax.tree.map(lambda y: y * y, result))
+
+    h, unit = 1e-4, np.eye(2)
+    expected = [
+        [sum(s * t * loss(oracle, h * (s * a + t * b)) for s in (1, -1) for t in (1, -1)) for b in unit]
+        for a in unit
+    ]
+    ours = functools.partial(loss, function)
+    hessians = jax.jit(lambda p: (jax.hessian(ours)(p), jax.jacrev(jax.grad(ours))(p)))(jnp.zeros(2))
+    assert_close(hessians, [np.array(expected) / (4 * h * h)] * 2, 1e-5)
+
+
+@every_case
+def test_float64_and_check_grads(case, rng):
+    with jax.enable_x64(True):
+        args = list(map(widen, case.operands(rng, (2,))))
+        # A split keeps 48 bits.
+        assert_close(case(*args), case.expected(*args), 1e-9 if "split" in case.name else 1e-14)
+        function, _, live = case.smooth(*args)
+        check_grads(jax.jit(function), live, order=2, eps=1e-6)
+
+
+@every_case
+def test_float32_stays_float32_with_x64_on(case, rng):
+    args, expected = problem(case, rng, SHAPE)
+    if case.name == "phasor_split":  # An integer times a Python float is a float64 there.
+        args = (args[0].astype(np.complex128), *args[1:])
+    with jax.enable_x64(True):
+        value, gradients = jax.jit(value_and_vjp(case))(*args)
+    chex.assert_trees_all_equal_dtypes(value, args[0])
+    assert_close((value, gradients), expected)
+
+
+@over([case for case in OPS if not case.whole and "_" not in case.name.replace("to_", "")])
+@pytest.mark.parametrize("x64", [False, True])
+def test_weak_types_are_as_in_jnp(case, rng, x64):
+    strong = case.operands(rng, ())
+    weak = [x.item() for x in strong]
+    with jax.enable_x64(x64):
+        for args in strong, weak, (*weak[:-1], strong[-1]):
+            types = [jax.tree.map(jax.typeof, f(*args)) for f in (case, jax.jit(case.plain))]
+            assert types[0] == types[1]
+            assert_close(case(*args), case.expected(*args))
+
+
+@every_case
+def test_scan_and_remat(case, rng):
+    args, expected = stacked([problem(case, rng, (2,)) for _ in range(3)])
+
+    def scanned(*xs):
+        return jax.lax.scan(lambda _, row: (None, jax.checkpoint(case)(*row)), None, xs)[1]
+
+    through_scan = type(case)(**vars(case) | {"function": scanned, "route": None})
+    assert_close(jax.jit(value_and_vjp(through_scan))(*args), expected)
+
+
+@every_case
+def test_jet(case, rng):
+    """Three derivatives along a curve, against a polynomial through the oracle's values."""
+    function, oracle, args = case.smooth(*case.operands(rng, SHAPE))
+    series = [[term / 2 for term in draw_like(rng, [x] * 3)] for x in args]
+    value, terms = jax.jit(lambda *xs: jet.jet(function, *xs))(args, series)
+    assert_close(value, oracle(*args))
+
+    steps = np.arange(-4, 5)
+    points = [
+        oracle(*(x + widen(a) * t + widen(b) * t**2 / 2 + widen(c) * t**3 / 6 for x, (a, b, c) in zip(args, series)))
+        for t in steps * 0.01
+    ]
+    weights = np.linalg.inv(np.vander(steps, increasing=True))
+    expected = [
+        [np.tensordot(weights[k], values, 1) * factorial * 100**k for k, factorial in ((1, 1), (2, 2), (3, 6))]
+        for values in jax.tree.leaves(stacked(points))
+    ]
+    assert_close(terms, expected, 1e-5)
+
+
+@every_case
+def test_checkify(case, rng):
+    args, expected = problem(case, rng, SHAPE)
+    error, result = jax.jit(checkify.checkify(value_and_vjp(case), checkify.all_checks))(*args)
+    assert error.get() is None
+    assert_close(result, expected)
+
+
+@every_case
+def test_eval_shape(case, rng):
+    args = case.operands(rng, SHAPE)
+    specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args]
+    assert jax.eval_shape(case, *specs) == jax.eval_shape(case.plain, *specs)
+
+
+@every_case
+def test_donation(case, rng):
+    """A gradient has the type of its operand, so it can take that operand's buffer."""
+    args, (_, expected) = problem(case, rng, SHAPE)
+    donated = [i for i, x in enumerate(args) if i and x.dtype.kind in "fc"]
+    arrays = jax.tree.map(jnp.asarray, args)
+    gradient = jax.jit(lambda *xs: value_and_vjp(case)(*xs)[1], donate_argnums=donated, keep_unused=True)
+    assert_close(gradient(*arrays), expected)
+    assert all(arrays[i].is_deleted() for i in donated)
+
+
+@over(CASES + on_routes("auto"))
+def test_same_bits_on_each_run(case, rng):
+    args = case.operands(rng, (4099,))
+    cotangent = draw_like(rng, jax.eval_shape(case, *args))
+    run = jax.jit(value_and_vjp(case))
+    chex.assert_trees_all_equal(*(run(cotangent, *args) for _ in range(3)))
+
+
+@over(on_routes("xla", "pallas", "auto"))
+@pytest.mark.parametrize("shape", [(5,), (4099,)], ids=str)
+def test_lowers_for_cuda(case, rng, shape):
+    args = case.operands(rng, shape)
+    traced = jax.jit(value_and_vjp(case)).trace(jax.eval_shape(case, *args), *args)
+    kernels = traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
+    if case.route == "pallas":
+        assert kernels >= (1 if "exp" in case.name else 2)  # exp's gradient is only a product.
+    elif case.route == "auto" and "gather" in case.name:
+        assert kernels > 0
+    else:
+        assert kernels == 0
