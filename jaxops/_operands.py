@@ -1,5 +1,6 @@
 """What every op does to its arguments before it binds a primitive."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -34,7 +35,13 @@ class Call(NamedTuple):
 
 def traced(function: Callable[..., Any]) -> Any:
     """Makes the function of a `Call`. It is inlined, so a jaxpr shows the primitive itself."""
-    return jax.jit(function, static_argnums=0, inline=True)
+
+    @functools.wraps(function)
+    def on_arrays(options: Any, *operands: Any) -> Any:
+        # With jit disabled, nothing else turns scalars into arrays.
+        return function(options, *jax.tree.map(jnp.asarray, operands))
+
+    return jax.jit(on_arrays, static_argnums=0, inline=True)
 
 
 def operand(op: str, name: str, value: Any) -> Any:
@@ -69,14 +76,18 @@ def check_real(op: str, name: str, x: Any) -> None:
     check_dtype(op, name, x, "real (float, integer or bool)", jnp.floating, jnp.integer, jnp.bool_)
 
 
+def inexact_type(*operands: Array) -> tuple[np.dtype, bool]:
+    """The operands' common dtype and weak type, with integers made floats as in `jnp.cos`."""
+    types = [jax.typeof(x) for x in operands]
+    scalars = [jax.ShapeDtypeStruct((), x.dtype, weak_type=x.weak_type) for x in types]
+    common = jax.eval_shape(lambda *xs: jnp.cos(functools.reduce(jnp.add, xs)), *scalars)
+    return common.dtype, common.weak_type
+
+
 def promote_inexact(*operands: Array) -> list[Array]:
-    """The operands in their common dtype, with integers made floats as in `jnp.cos`."""
-    common = jax.eval_shape(lambda *xs: jnp.cos(sum(xs[1:], xs[0])), *map(_scalar_like, operands))
-    return [convert(x, common.dtype, common.weak_type) for x in operands]
-
-
-def _scalar_like(x: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((), x.dtype, weak_type=jax.typeof(x).weak_type)
+    """The operands in their `inexact_type`."""
+    common = inexact_type(*operands)
+    return [convert(x, *common) for x in operands]
 
 
 def convert(x: Array, dtype: DTypeLike, weak_type: bool) -> Array:

@@ -67,14 +67,18 @@ def _check_out(name: str, out: Any, result: Any) -> None:
     expected, actual = jax.tree.leaves(out), jax.tree.leaves(result)
     if not all(hasattr(x, "shape") and hasattr(x, "dtype") for x in expected):
         raise TypeError(f"{name}: out must be an array or a jax.ShapeDtypeStruct; got {out!r}.")
-    message = f"{name}: out must be the result's type, {_describe(actual)}; got {_describe(expected)}."
+    message = (
+        f"{name}: out must be the result's type, {_describe(actual)}; got {_describe(expected)}."
+    )
     if [x.shape for x in expected] != [x.shape for x in actual]:
         raise ValueError(message)
     if [x.dtype for x in expected] != [x.dtype for x in actual]:
         raise TypeError(message)
 
 
-def _trace(op: Any, args: tuple, kwargs: dict[str, Any], out: Any, strict: bool) -> tuple[Call, Any]:
+def _trace(
+    op: Any, args: tuple, kwargs: dict[str, Any], out: Any, strict: bool
+) -> tuple[Call, Any]:
     """Checks a call by tracing the op itself."""
     name = op.__name__
     try:
@@ -164,7 +168,9 @@ def _run(
     try:
         return compiled(*call.operands)
     except TypeError as error:
-        raise TypeError(f"{op.__name__}: the operands differ from the planned ones. {error}") from None
+        raise TypeError(
+            f"{op.__name__}: the operands differ from the planned ones. {error}"
+        ) from None
 
 
 def plan(

@@ -14,6 +14,9 @@ from jaxops._routes import PLATFORMS, Routes, lower
 
 Rule = Callable[..., Any]
 
+ROUTES: dict[Primitive, Routes] = {}
+"""Every primitive that `define` made."""
+
 
 def bind(primitive: Primitive, *operands: Any, **params: Any) -> Any:
     """Binds operands that may vary over different `shard_map` axes, as lax's functions do."""
@@ -26,7 +29,9 @@ def bind(primitive: Primitive, *operands: Any, **params: Any) -> Any:
     return primitive.bind(*cast, **params)
 
 
-def _batch(rule: Rule, primitive: Primitive, _: Any, operands: Any, dims: Any, **params: Any) -> Any:
+def _batch(
+    rule: Rule, primitive: Primitive, _: Any, operands: Any, dims: Any, **params: Any
+) -> Any:
     if any(dim is not None for dim in dims):
         return rule(primitive, operands, dims, **params)
     result = primitive.bind(*operands, **params)
@@ -57,6 +62,7 @@ def define(
         multiple_results: whether it returns a sequence.
     """
     primitive = Primitive(name)
+    ROUTES[primitive] = routes
     primitive.multiple_results = multiple_results
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(result)

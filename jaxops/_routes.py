@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,20 +21,27 @@ PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 KERNEL_SCOPE = "jaxops_pallas"
 """The name scope of every kernel, in profiles and in lowered text."""
 
+# Other GPUs, some of the same compute capability, run float64 at a 32nd of the speed or less.
+_FAST_DOUBLES = re.compile(r"\bG?(A100|H100|H200|B200)\b")
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What an XLA route may know of the place where it runs.
+    """What a route may know of the place where it runs.
 
     Attributes:
         platform: one of `PLATFORMS`, or "other".
         partitioned: whether the compiler may still split the arrays across devices.
         wide: whether 64-bit integers are available, whatever the caller's x64 setting.
+        fast_doubles: whether float64 is available too, at half the speed of float32.
+        alone: whether the op is the whole program, so that it has no neighbours to fuse with.
     """
 
     platform: str
-    partitioned: bool
-    wide: bool
+    partitioned: bool = False
+    wide: bool = False
+    fast_doubles: bool = False
+    alone: bool = False
 
     @property
     def multiply(self) -> Multiply:
@@ -48,6 +56,8 @@ def never(*operands: Any, **params: Any) -> bool:
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     """A Pallas route. Each function takes the primitive's operands and parameters.
+
+    `run` and `preferred` take a `Target` before those.
 
     Attributes:
         run: computes the result, from operands that are static in shape and not empty.
@@ -87,16 +97,37 @@ def _unsplit_devices(ctx: mlir.LoweringRuleContext) -> int:
     return axes.num_devices
 
 
+def _gpus(ctx: mlir.LoweringRuleContext, platform: str) -> Sequence[Any]:
+    """The CUDA devices that may run the program: none are known when it is lowered for elsewhere."""
+    module = ctx.module_context
+    known = module.backend is not None and module.backend.platform == "gpu"
+    local = known and platform == "cuda" and not module.lowering_parameters.for_export
+    return module.backend.devices() if local else []  # type: ignore[union-attr]
+
+
+def _target(ctx: mlir.LoweringRuleContext, op: str, platform: str, static: bool) -> Target:
+    # Symbolic dimensions arrive in the caller's integer width, so x64 must then stay as it is.
+    wide = static and platform in ("cpu", "cuda", "rocm")
+    fast = [_FAST_DOUBLES.search(gpu.device_kind) for gpu in _gpus(ctx, platform)]
+    # A module is named after the jitted function: ours in an eager call or a plan, or the op itself.
+    name = mlir.ir.StringAttr(ctx.module_context.module.operation.attributes["sym_name"]).value
+    return Target(
+        platform,
+        partitioned=_unsplit_devices(ctx) > 1,
+        wide=wide,
+        fast_doubles=wide and (platform == "cpu" or (bool(fast) and all(fast))),
+        alone=name in (f"jit__{op}", f"jit_{op}"),
+    )
+
+
 def _platform_obstacle(ctx: mlir.LoweringRuleContext, platform: str) -> str | None:
     if platform not in ("cpu", "cuda", "tpu"):
         return f"there is no kernel for the platform {platform!r}"
     if ctx.module_context.lowering_parameters.for_export:
         return "a kernel cannot be exported"
-    backend = ctx.module_context.backend
-    if platform == "cuda" and backend is not None and backend.platform == "gpu":
-        capability = min(float(device.compute_capability) for device in backend.devices())
-        if capability < 9:
-            return f"the kernels need compute capability 9.0 or more, and this GPU has {capability}"
+    for gpu in _gpus(ctx, platform):
+        if float(gpu.compute_capability) < 9:
+            return f"the kernels need compute capability 9.0, and {gpu.device_kind} has less"
     return None
 
 
@@ -120,7 +151,11 @@ def _compute(
         )
     obstacle = obstacle or kernel.obstacle(*operands, **params)
     if implementation == "auto":
-        if obstacle or target.platform != "cuda" or not kernel.preferred(*operands, **params):
+        if (
+            obstacle
+            or target.platform != "cuda"
+            or not kernel.preferred(target, *operands, **params)
+        ):
             return xla()
     elif obstacle:
         raise ValueError(
@@ -128,7 +163,7 @@ def _compute(
             "'auto' and 'xla' can."
         )
     with jax.named_scope(KERNEL_SCOPE):
-        return kernel.run(*operands, **params)
+        return kernel.run(target, *operands, **params)
 
 
 @contextlib.contextmanager
@@ -150,12 +185,15 @@ def lower(
     static = not any(map(export.is_symbolic_dim, dims))
     obstacle = _platform_obstacle(ctx, platform) if static else "the shapes are symbolic"
     devices = _unsplit_devices(ctx)
-    # Symbolic dimensions arrive in the caller's integer width, so x64 must stay as it is.
-    target = Target(platform, devices > 1, wide=static and platform in ("cpu", "cuda", "rocm"))
+    target = _target(ctx, routes.op, platform, static)
 
     function = None
     mesh = ctx.avals_out[0].sharding.mesh
-    if static and mesh.explicit_axes and devices == math.prod(map(mesh.shape.get, mesh.explicit_axes)):
+    if (
+        static
+        and mesh.explicit_axes
+        and devices == math.prod(map(mesh.shape.get, mesh.explicit_axes))
+    ):
         local = dataclasses.replace(target, partitioned=False)
         axes = set(mesh.axis_names) - set(mesh.manual_axes)
         function = routes.per_shard(

@@ -13,12 +13,16 @@ def _dtype(op: str, name: str, x: Any, *accepted: str) -> None:
     # The dtype as given: the device would get a float64 that JAX quietly rounds.
     dtype = np.dtype(x.dtype) if hasattr(x, "dtype") else jax.typeof(x).dtype
     if dtype.name not in accepted:
-        raise TypeError(f"{op}: with strict=True, {name} must be {' or '.join(accepted)}; got {dtype}.")
+        raise TypeError(
+            f"{op}: with strict=True, {name} must be {' or '.join(accepted)}; got {dtype}."
+        )
 
 
 def _rank(op: str, name: str, x: Any, limit: int) -> None:
     if (rank := len(np.shape(x))) > limit:
-        raise ValueError(f"{op}: with strict=True, the rank of {name} must be at most {limit}; got {rank}.")
+        raise ValueError(
+            f"{op}: with strict=True, the rank of {name} must be at most {limit}; got {rank}."
+        )
 
 
 def _polar(result: Any, abs: Any, angle: Any, **_: Any) -> None:
@@ -41,7 +45,12 @@ def _neg(result: Any, x: Any, **_: Any) -> None:
 
 
 def _gather(result: Any, x: Any, indices: Any, *args: Any, **_: Any) -> None:
-    _dtype("gather", "x", x, *(["uint8"] if isinstance(x, Quantized) else ["uint8", "int32", "float32"]))
+    _dtype(
+        "gather",
+        "x",
+        x,
+        *(["uint8"] if isinstance(x, Quantized) else ["uint8", "int32", "float32"]),
+    )
     if hasattr(indices, "dtype"):  # Python's integers have no dtype to hold against them.
         _dtype("gather", "indices", indices, "int32")
     _rank("gather", "x", x, 4)

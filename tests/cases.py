@@ -42,7 +42,9 @@ class Case:
         live = [i for i, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.inexact)]
 
         def fixing(function):
-            return lambda *xs: function(*(dict(zip(live, xs)).get(i, x) for i, x in enumerate(args)))
+            return lambda *xs: function(
+                *(dict(zip(live, xs)).get(i, x) for i, x in enumerate(args))
+            )
 
         return fixing(self), fixing(self.expected), [args[i] for i in live]
 
@@ -137,7 +139,7 @@ OPS = [
     Case(
         "phasor_split",
         lambda n, x: jaxops.phasor(n, FREQUENCY) * jaxops.phasor(jaxops.split(FREQUENCY), x),
-        lambda n, x: np.exp(2j * np.pi * FREQUENCY * (n + x)),
+        lambda n, x: np.exp(2j * np.pi * FREQUENCY * n) * np.exp(2j * np.pi * FREQUENCY * x),
         lambda n, x: jnp.exp(2j * np.pi * FREQUENCY * (n + x)),
         lambda rng, shape: (indices(rng, shape, 10**6), draw(rng, shape)),
         route=None,

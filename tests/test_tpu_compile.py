@@ -131,10 +131,7 @@ def test_kernels_compile_for_each_shard(case, manual, rng):
     assert set(COLLECTIVE.findall(text)) == ({"all-reduce"} if shared else set())
 
 
-OVER_HALF = pytest.mark.xfail(strict=True, reason="the estimate is 0.58 of plain JAX's")
-
-
-@pytest.mark.parametrize("generation", ["v5e", pytest.param("v6e", marks=OVER_HALF)])
+@pytest.mark.parametrize("generation", tpu.GENERATIONS)
 def test_polar_is_estimated_at_half_the_cycles_of_plain_jax(generation):
     device = tpu.device(generation)
     ours, *plain = (

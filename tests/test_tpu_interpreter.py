@@ -18,6 +18,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 import jaxops
 from jaxops._primitive import ROUTES
+from jaxops._routes import Target
 from jaxops.bench import tpu
 
 polar, exp, neg, gather = (
@@ -54,7 +55,7 @@ def with_tpu_kernels(closed, *args):
         elif eqn.primitive in ROUTES and params.pop("implementation", None) == "pallas":
             kernel = ROUTES[eqn.primitive].kernels["tpu"]
             assert kernel.obstacle(*operands, **params) is None
-            results = kernel.run(*operands, **params)
+            results = kernel.run(Target("tpu"), *operands, **params)
         else:
             results = eqn.primitive.bind(*operands, **eqn.params)
         for var, result in zip(eqn.outvars, jax.tree.leaves(results), strict=True):

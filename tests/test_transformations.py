@@ -7,9 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import checkify, jet
-from jax.test_util import check_grads
-
 from cases import (
     CASES,
     OPS,
@@ -23,6 +20,8 @@ from cases import (
     value_and_vjp,
     widen,
 )
+from jax.experimental import checkify, jet
+from jax.test_util import check_grads
 
 every_case = over(CASES)
 SHAPE = (2, 3)
@@ -115,13 +114,17 @@ def test_nested_vmap_with_none_axes(case, rng):
         args, outer, inner = [stacked(draws[:2])[0], stacked(draws)[1]], (0, None), (None, 0)
         grid = [[(a[0], b[1]) for b in draws] for a in draws[:2]]
     mapped = jax.vmap(jax.vmap(case, inner), outer)
-    assert_close(jax.jit(mapped)(*args), stacked([stacked([case.expected(*x) for x in row]) for row in grid]))
+    assert_close(
+        jax.jit(mapped)(*args), stacked([stacked([case.expected(*x) for x in row]) for row in grid])
+    )
 
 
 @every_case
 def test_vmap_over_the_cotangent_or_nothing(case, rng):
     (cotangent, *args), (value, gradients) = problem(case, rng, (2,))
-    scaled = jax.vmap(lambda k: value_and_vjp(case)(jax.tree.map(lambda c: k * c, cotangent), *args))
+    scaled = jax.vmap(
+        lambda k: value_and_vjp(case)(jax.tree.map(lambda c: k * c, cotangent), *args)
+    )
     expected = stacked([(value, [k * g for g in gradients]) for k in (1, -2)])
     assert_close(jax.jit(scaled)(jnp.array([1.0, -2.0])), expected)
 
@@ -133,7 +136,9 @@ def test_jvp_and_linearize(case, rng):
 
     @jax.jit
     def both(args, directions):
-        return jax.jvp(function, args, directions)[1], jax.linearize(function, *args)[1](*directions)
+        return jax.jvp(function, args, directions)[1], jax.linearize(function, *args)[1](
+            *directions
+        )
 
     assert_close(both(args, directions), [difference(oracle, args, directions)] * 2)
 
@@ -147,7 +152,9 @@ def test_derivative_in_one_operand_alone(case, rng):
     def loss(*xs):
         return pairing(cotangent, function(*xs))
 
-    assert_close(jax.jit(lambda *xs: [jax.grad(loss, i)(*xs) for i in range(len(xs))])(*live), expected)
+    assert_close(
+        jax.jit(lambda *xs: [jax.grad(loss, i)(*xs) for i in range(len(xs))])(*live), expected
+    )
 
 
 @every_case
@@ -163,11 +170,16 @@ def test_hessian(case, rng):
 
     h, unit = 1e-4, np.eye(2)
     expected = [
-        [sum(s * t * loss(oracle, h * (s * a + t * b)) for s in (1, -1) for t in (1, -1)) for b in unit]
+        [
+            sum(s * t * loss(oracle, h * (s * a + t * b)) for s in (1, -1) for t in (1, -1))
+            for b in unit
+        ]
         for a in unit
     ]
     ours = functools.partial(loss, function)
-    hessians = jax.jit(lambda p: (jax.hessian(ours)(p), jax.jacrev(jax.grad(ours))(p)))(jnp.zeros(2))
+    hessians = jax.jit(lambda p: (jax.hessian(ours)(p), jax.jacrev(jax.grad(ours))(p)))(
+        jnp.zeros(2)
+    )
     assert_close(hessians, [np.array(expected) / (4 * h * h)] * 2, 1e-5)
 
 
@@ -225,12 +237,20 @@ def test_jet(case, rng):
 
     steps = np.arange(-4, 5)
     points = [
-        oracle(*(x + widen(a) * t + widen(b) * t**2 / 2 + widen(c) * t**3 / 6 for x, (a, b, c) in zip(args, series)))
+        oracle(
+            *(
+                x + widen(a) * t + widen(b) * t**2 / 2 + widen(c) * t**3 / 6
+                for x, (a, b, c) in zip(args, series)
+            )
+        )
         for t in steps * 0.01
     ]
     weights = np.linalg.inv(np.vander(steps, increasing=True))
     expected = [
-        [np.tensordot(weights[k], values, 1) * factorial * 100**k for k, factorial in ((1, 1), (2, 2), (3, 6))]
+        [
+            np.tensordot(weights[k], values, 1) * factorial * 100**k
+            for k, factorial in ((1, 1), (2, 2), (3, 6))
+        ]
         for values in jax.tree.leaves(stacked(points))
     ]
     assert_close(terms, expected, 1e-5)
@@ -257,7 +277,9 @@ def test_donation(case, rng):
     args, (_, expected) = problem(case, rng, SHAPE)
     donated = [i for i, x in enumerate(args) if i and x.dtype.kind in "fc"]
     arrays = jax.tree.map(jnp.asarray, args)
-    gradient = jax.jit(lambda *xs: value_and_vjp(case)(*xs)[1], donate_argnums=donated, keep_unused=True)
+    gradient = jax.jit(
+        lambda *xs: value_and_vjp(case)(*xs)[1], donate_argnums=donated, keep_unused=True
+    )
     assert_close(gradient(*arrays), expected)
     assert all(arrays[i].is_deleted() for i in donated)
 

@@ -1,5 +1,6 @@
 """An elementwise formula's kernels, for every back end."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection
 from typing import Any
@@ -12,13 +13,27 @@ from jaxops._kernels.tpu import elementwise as tpu
 from jaxops._routes import Kernel, Target, never
 
 
+def alone_in_halves(target: Target, x: Array, **params: Any) -> bool:
+    """Whether a kernel wins for a unary op.
+
+    XLA gives a GPU thread four elements, too few bytes of a narrow dtype to reach memory speed. But
+    a fusion that is lost costs a whole pass, which is more than the kernel gains.
+    """
+    return target.alone and x.dtype.itemsize <= 2 and x.size >= 2**23
+
+
 def kernels(
     name: str, formula: Formula, preferred: Callable[..., bool] = never, takes_complex: bool = True
 ) -> dict[str, Kernel]:
     """The kernels of ``formula(target, *operands, **params)``. `preferred` is for the GPU."""
 
-    def run(tiling: Callable[..., Any], target: Target, *operands: Array, **params: Any) -> Any:
-        return tiling(name, functools.partial(formula, target, **params), *operands)
+    def on_gpu(target: Target, *operands: Array, **params: Any) -> Any:
+        # The interpreter runs the maths of the GPU.
+        as_gpu = dataclasses.replace(target, platform="cuda")
+        return gpu.elementwise(name, functools.partial(formula, as_gpu, **params), *operands)
+
+    def on_tpu(target: Target, *operands: Array, **params: Any) -> Any:
+        return tpu.elementwise(name, functools.partial(formula, target, **params), *operands)
 
     def obstacle(dtypes: Collection[str], *operands: Array, **params: Any) -> str | None:
         for x in operands:
@@ -26,8 +41,6 @@ def kernels(
                 return f"there is no kernel for {x.dtype}"
         return None
 
-    on_gpu = functools.partial(run, gpu.elementwise, Target("cuda", partitioned=False, wide=True))
-    on_tpu = functools.partial(run, tpu.elementwise, Target("tpu", partitioned=False, wide=False))
     return {
         "gpu": Kernel(on_gpu, functools.partial(obstacle, gpu.DTYPES), preferred),
         "tpu": Kernel(on_tpu, functools.partial(obstacle, tpu.DTYPES)),

@@ -1,17 +1,18 @@
-"""Exact constants, and the tools that turn them into float32 coefficients."""
+"""Exact constants, and the tools that turn them into coefficients."""
 
 import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-import numpy as np
 from jax import Array
 
 
 def _odd_series(n: int, sign: int) -> Fraction:
     """``atan(1/n)`` for ``sign=-1`` and ``atanh(1/n)`` for ``sign=1``, to about 290 bits."""
     one = 1 << 300
-    return Fraction(sum(sign**k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(100)), one)
+    return Fraction(
+        sum(sign**k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(100)), one
+    )
 
 
 PI = 16 * _odd_series(5, -1) - 4 * _odd_series(239, -1)
@@ -31,7 +32,7 @@ def pieces(value: Fraction, widths: Sequence[int]) -> list[float]:
 
 def horner(x: Array, coefficients: Sequence[float]) -> Array:
     """The polynomial with these coefficients, the constant one first."""
-    *rest, second, leading = (np.float32(c) for c in coefficients)
+    *rest, second, leading = (x.dtype.type(c) for c in coefficients)
     total = x * leading + second
     for coefficient in reversed(rest):
         total = total * x + coefficient

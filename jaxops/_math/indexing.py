@@ -39,10 +39,13 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float32 if narrow else dtype)
 
 
+def _is_wide(size: Any) -> bool:
+    return not export.is_symbolic_dim(size) and size >= 2**31 - 1
+
+
 def positions(indices: Array, size: Any, mode: str) -> Array:
     """Indices as positions in ``[0, size)``, or `size` for those that `mode` drops."""
-    wide = not export.is_symbolic_dim(size) and size >= 2**31 - 1
-    result = np.dtype(np.int64 if wide else np.int32)
+    result = np.dtype(np.int64 if _is_wide(size) else np.int32)
     work = np.dtype(f"{indices.dtype.kind}{max(indices.dtype.itemsize, result.itemsize)}")
     if work.kind not in "iu":  # Sub-byte integers.
         work = result
@@ -58,15 +61,23 @@ def positions(indices: Array, size: Any, mode: str) -> Array:
     return index.astype(result)
 
 
-def sort_by_row(where: Array, extents: Extents) -> tuple[Array, Array]:
-    """The table row of each index, in ascending order, and where each came from.
-
-    Rows are numbered through the whole batch. Dropped indices come last, as row ``batch * size``.
-    """
+def table_rows(where: Array, extents: Extents) -> Array:
+    """The row of each index, flat and numbered through the batch: ``batch * size`` if dropped."""
     batch, _, size, count, _ = extents
     rows = where.reshape(batch, count)
     if batch != 1:
+        rows = rows.astype(np.int64) if _is_wide(batch * size) else rows
         first = lax.broadcasted_iota(rows.dtype, rows.shape, 0) * size
         rows = jnp.where(rows < size, rows + first, batch * size)
-    rows = rows.reshape(batch * count)
-    return lax.sort_key_val(rows, lax.iota(rows.dtype, batch * count), is_stable=True)
+    return rows.reshape(batch * count)
+
+
+def sort_by_row(where: Array, extents: Extents) -> tuple[Array, Array]:
+    """The `table_rows` in ascending order, and where each came from."""
+    rows = table_rows(where, extents)
+    rows = rows.astype(np.int64) if _is_wide(rows.size) else rows
+    keys, highest = rows, extents.batch * extents.size
+    if not export.is_symbolic_dim(highest) and highest < 2**16:
+        keys = rows.astype(np.uint16)  # A radix sort then takes half the passes.
+    keys, order = lax.sort_key_val(keys, lax.iota(rows.dtype, rows.size), is_stable=True)
+    return keys.astype(rows.dtype), order

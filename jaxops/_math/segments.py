@@ -23,14 +23,11 @@ def _rows(array: Array, index: Array, axis: int = 0) -> Array:
 
 def _sum_terms(read: Callable[[Array], Array], first: Array, count: Array) -> Array:
     """For each pair, the sum of `count` consecutive terms from `first`."""
-    total = None
-    for k in range(_RADIX):
-        # Unused terms all read slot 0, which stays in the cache.
-        used = k < count
-        term = jnp.where(used[:, None], read(jnp.where(used, first + k, 0)), 0)
-        total = term if total is None else total + term
-    assert total is not None
-    return total
+    k = lax.iota(first.dtype, _RADIX)
+    used = k < count[:, None]
+    # Unused terms all read slot 0, which stays in the cache.
+    terms = read(jnp.where(used, first[:, None] + k, 0))
+    return jnp.where(used[..., None], terms, 0).sum(axis=2)
 
 
 def ordered_scatter_add(updates: Array, where: Array, extents: Extents) -> Array:

@@ -44,7 +44,9 @@ def _fraction(a: _Number, b: _Number, width: int, multiply: Multiply) -> Array:
     high, low = multiply(*jnp.broadcast_arrays(a.magnitude, b.magnitude), 0)  # type: ignore[call-arg]
     # Exponents wrap, so a negative shift is a huge one, and lax shifts by a word or more give 0.
     shift = jnp.asarray(a.exponent + b.exponent) + width
-    places = (low << shift) | (low >> -shift) | (high << (shift + width)) | (high >> -(shift + width))
+    places = (
+        (low << shift) | (low >> -shift) | (high << (shift + width)) | (high >> -(shift + width))
+    )
     sign = a.sign ^ b.sign
     return (places ^ sign) - sign
 

@@ -91,7 +91,9 @@ def _unravel(count: Any, shape: Shape) -> list[Any]:
 def _before(count: Any, x: Array) -> Array:
     """Which elements come before `count`. Comparing by axis cannot overflow at any size."""
     if not isinstance(count, list):
-        count = _unravel(jnp.maximum(count, 0).astype(f"u{max(count.dtype.itemsize, 4)}"), Shape(x.shape))
+        count = _unravel(
+            jnp.maximum(count, 0).astype(f"u{max(count.dtype.itemsize, 4)}"), Shape(x.shape)
+        )
     if not x.ndim:
         return count[0] > 0
     mask = jnp.zeros((), bool)
@@ -131,6 +133,6 @@ exp_p = define_elementwise(
     "exp",
     definition=lambda x, implementation: lax.exp(x),
     xla=_formula,
-    kernels=formulas.kernels("exp", _formula, takes_complex=False),
+    kernels=formulas.kernels("exp", _formula, formulas.alone_in_halves, takes_complex=False),
     jvp=_jvp,
 )

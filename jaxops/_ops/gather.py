@@ -152,7 +152,9 @@ def _axis(axis: Any, rank: int) -> int:
     try:
         axis = operator.index(axis)
     except TypeError:
-        raise ValueError(f"gather: axis must be an integer that is not traced; got {axis!r}.") from None
+        raise ValueError(
+            f"gather: axis must be an integer that is not traced; got {axis!r}."
+        ) from None
     if not -rank <= axis < rank:
         accepted = f"axis must be in [{-rank}, {rank})" if rank else "x must have an axis"
         raise ValueError(f"gather: {accepted}; got axis {axis} for x of rank {rank}.")
@@ -230,14 +232,20 @@ def _fill(value: Any, x: Any) -> Fill:
         raise ValueError(f"gather: fill_value must be a scalar that is not traced; got {value!r}.")
     number = np.asarray(value).item()
     if jnp.issubdtype(dtype, jnp.inexact):
-        fits = isinstance(number, int | float) or (isinstance(number, complex) and dtype.kind == "c")
+        fits = isinstance(number, int | float) or (
+            isinstance(number, complex) and dtype.kind == "c"
+        )
     elif jnp.issubdtype(dtype, jnp.integer):
         info = jnp.iinfo(dtype)
-        fits = isinstance(number, int | float) and info.min <= number <= info.max and number % 1 == 0
+        fits = (
+            isinstance(number, int | float) and info.min <= number <= info.max and number % 1 == 0
+        )
     else:
         fits = dtype == np.bool_ and number in (0, 1)
     if not fits:
-        raise ValueError(f"gather: fill_value must be a value of x's dtype, {dtype}; got {value!r}.")
+        raise ValueError(
+            f"gather: fill_value must be a value of x's dtype, {dtype}; got {value!r}."
+        )
     with np.errstate(over="ignore"):
         return Fill.of(number, dtype)
 

@@ -44,7 +44,13 @@ class _Problem(NamedTuple):
         """The fields of lax's numbers, which come in the same order for gather and scatter."""
         batch = tuple(range(self.batch_dims))
         inner = range(self.axis + self.where.ndim - self.batch_dims, len(self.rows))
-        return (*range(self.batch_dims, self.axis), *inner), (self.axis,), (self.axis,), batch, batch
+        return (
+            (*range(self.batch_dims, self.axis), *inner),
+            (self.axis,),
+            (self.axis,),
+            batch,
+            batch,
+        )
 
 
 def _gather(target: Target, x: Array, indices: Array, *, fill: Any, **params: Any) -> Array:
@@ -58,7 +64,9 @@ def _gather(target: Target, x: Array, indices: Array, *, fill: Any, **params: An
     if params["mode"] != "fill":
         return rows
     dims = (*range(batch_dims), *range(axis, axis + where.ndim - batch_dims))
-    return jnp.where(lax.broadcast_in_dim(where < x.shape[axis], rows.shape, dims), rows, fill.value)
+    return jnp.where(
+        lax.broadcast_in_dim(where < x.shape[axis], rows.shape, dims), rows, fill.value
+    )
 
 
 def _scatter_add(
@@ -83,28 +91,36 @@ def _scatter_add(
 
 
 def _gather_kernel(
-    kernel: Callable[..., Array], x: Array, indices: Array, *, fill: Any, **params: Any
+    kernel: Callable[..., Array], _: Target, x: Array, indices: Array, *, fill: Any, **params: Any
 ) -> Array:
     problem = _Problem.of(x, indices, **params)
     return kernel(x, problem.where, problem.extents, fill.value).reshape(problem.rows)
 
 
 def _scatter_kernel(
-    kernel: Callable[..., Array], updates: Array, indices: Array, *, dtype: Any = None, **params: Any
+    kernel: Callable[..., Array],
+    _: Target,
+    updates: Array,
+    indices: Array,
+    *,
+    dtype: Any = None,
+    **params: Any,
 ) -> Array:
     problem = _Problem.of(updates, indices, **params)
     dtype = np.dtype(dtype or updates.dtype)
     return kernel(updates, problem.where, problem.extents, dtype).reshape(problem.table)
 
 
-def _gather_wins(x: Array, indices: Array, **params: Any) -> bool:
+def _gather_wins(_: Target, x: Array, indices: Array, **params: Any) -> bool:
     batch, outer, _, count, width = extents = _Problem.of(x, indices, **params).extents
     row = width * x.dtype.itemsize
     large = batch * outer * count * row >= 2**24
     return large and (row % 16 == 0 or gpu_gather.is_staged(extents, x.dtype.itemsize))
 
 
-def _scatter_wins(updates: Array, indices: Array, *, deterministic: bool, **params: Any) -> bool:
+def _scatter_wins(
+    _: Target, updates: Array, indices: Array, *, deterministic: bool, **params: Any
+) -> bool:
     return deterministic or updates.size >= 2**25
 
 

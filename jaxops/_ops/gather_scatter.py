@@ -17,8 +17,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jaxops._ops import gather_routes, gather_sharding
 from jaxops._math.indexing import table_shape
+from jaxops._ops import gather_routes, gather_sharding
 from jaxops._primitive import bind, define, is_zero
 from jaxops._shape import Shape
 

@@ -123,7 +123,9 @@ def scatter_add_per_shard(
 
     def on_shard(updates: Array, indices: Array) -> Array:
         share = size // devices(owned)
-        changes: dict[str, Any] = {"dtype": accumulator(updates.dtype)} if devices(summed) > 1 else {}
+        changes: dict[str, Any] = (
+            {"dtype": accumulator(updates.dtype)} if devices(summed) > 1 else {}
+        )
         if owned and size:
             where = positions(indices, size, params["mode"]) - lax.axis_index(owned) * share
             indices = jnp.where(where < 0, share, where)

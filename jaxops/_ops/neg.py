@@ -58,7 +58,7 @@ neg_p = define_elementwise(
     "neg",
     definition=lambda x, implementation: lax.neg(x),
     xla=_formula,
-    kernels=formulas.kernels("neg", _formula),
+    kernels=formulas.kernels("neg", _formula, formulas.alone_in_halves),
     jvp=_jvp,
     transpose=_transpose,
 )

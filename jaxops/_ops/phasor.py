@@ -12,8 +12,9 @@ from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
 from jaxops._elementwise import define_elementwise, taylor_terms
+from jaxops._math.indexing import accumulator
 from jaxops._math.turns import sincos_of_product, total
-from jaxops._operands import Call, align_ranks, check_real, convert, operand, traced
+from jaxops._operands import Call, align_ranks, check_real, convert, inexact_type, operand, traced
 from jaxops._primitive import bind, is_zero
 from jaxops._routes import Target
 
@@ -114,9 +115,10 @@ def _keep_bits(name: str, value: Any) -> Any:
     if host.dtype.itemsize < 8 or host.dtype.kind == "c":
         return value
     if host.dtype.kind == "f":
-        return _split_on_host("phasor", name, value)
+        pair = _split_on_host("phasor", name, value)
+        return jax.tree.map(float, pair) if type(value) is float else pair  # A scalar stays weak.
     if host.size == 0 or -(2**31) <= host.min() <= host.max() < 2**31:
-        return host.astype(np.int32)
+        return value if isinstance(value, int) else host.astype(np.int32)
     if not -(2**48) <= host.min() <= host.max() <= 2**48:
         raise ValueError(
             f"phasor: integers in {name} must be at most 2**48 in size to be taken exactly; got "
@@ -134,9 +136,11 @@ def _phasor(_: None, x: Array | Split, freq: Array | Split) -> Array:
             narrow = part.dtype.itemsize < 4 and not jnp.issubdtype(part.dtype, jnp.floating)
             parts.append(part.astype(np.int32) if narrow else part)
     with jax.numpy_dtype_promotion("standard"):
-        common = jnp.result_type(*(p.astype(np.float32) if p.dtype.itemsize < 4 else p for p in parts), 1.0)
-    dtype = np.dtype(np.float64 if common == np.float64 else np.float32)
-    return bind(phasor_p, *align_ranks("phasor", parts), x_parts=len(jax.tree.leaves(x)), dtype=dtype)
+        common, weak_type = inexact_type(*parts)
+    dtype = accumulator(common)
+    x_parts = len(jax.tree.leaves(x))
+    value = bind(phasor_p, *align_ranks("phasor", parts), x_parts=x_parts, dtype=dtype)
+    return convert(value, value.dtype, weak_type)
 
 
 def _xla(target: Target, *parts: Array, x_parts: int, dtype: np.dtype) -> Array:

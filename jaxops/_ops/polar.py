@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 from jaxops._elementwise import define_elementwise
 from jaxops._kernels import formulas
 from jaxops._kernels.parts import Formula, Parts, evaluate
-from jaxops._math import sincos as trig
+from jaxops._math import sincos, sincos_doubles
 from jaxops._math.indexing import accumulator
 from jaxops._operands import (
     Call,
@@ -100,16 +100,30 @@ def _cotangent(sin: Array, cos: Array, abs: Array, ct: Any, *, wrt: tuple[str, .
     ]
 
 
+def _sincos(target: Target, angle: Array) -> tuple[Array, Array]:
+    """sin and cos of any angle, without a branch."""
+    if angle.dtype == np.float64:
+        return lax.sin(angle), lax.cos(angle)
+    sin, cos = (sincos_doubles if target.fast_doubles else sincos).of_any(angle)
+    if target.platform != "cpu":
+        return sin, cos
+    small, (small_sin, small_cos) = abs(angle) < sincos.SMALL, sincos.of_small(angle)
+    return jnp.where(small, small_sin, sin), jnp.where(small, small_cos, cos)
+
+
 def _with_sincos(
-    formula: Formula, reduce: trig.Reduce, abs: Array, angle: Array, *rest: Any, **params: Any
+    formula: Formula,
+    trig: Callable[[Array], Any],
+    abs: Array,
+    angle: Array,
+    *rest: Any,
+    **params: Any,
 ) -> Any:
-    return formula(*trig.sincos(angle, reduce), _widen(abs), *rest, **params)
+    return formula(*trig(_widen(angle)), _widen(abs), *rest, **params)
 
 
 def _without_branches(formula: Formula, target: Target, *operands: Any, **params: Any) -> Any:
-    reduce = trig.reduce_either if target.platform == "cpu" else trig.reduce_any
-    reduce = functools.partial(reduce, multiply=target.multiply)
-    return _with_sincos(formula, reduce, *operands, **params)
+    return _with_sincos(formula, functools.partial(_sincos, target), *operands, **params)
 
 
 def _xla(formula: Formula, target: Target, *operands: Array, **params: Any) -> Any:
@@ -124,15 +138,17 @@ def _xla(formula: Formula, target: Target, *operands: Array, **params: Any) -> A
         # A branch ends a fusion, so each angle is reduced once, not once for each use.
         unit = _xla(_value, target, np.float32(1), angle)
         return evaluate(lambda u, r, *xs: formula(u.imag, u.real, _widen(r), *xs), unit, abs, *rest)
-    small = functools.partial(_with_sincos, formula, trig.reduce_small)
+    small = functools.partial(_with_sincos, formula, sincos.of_small)
     return lax.cond(
         _any_large(angle), *(functools.partial(evaluate, f) for f in (general, small)), *operands
     )
 
 
 def _any_large(angle: Array) -> Array:
-    """Whether an angle is beyond `reduce_small`. XLA sums several times faster than it compares."""
-    excess = jnp.maximum(jnp.square(angle.astype(np.float32)), trig.SMALL**2 - 8) - (trig.SMALL**2 - 8)
+    """Whether an angle is beyond `sincos.of_small`. XLA sums several times faster than it compares."""
+    excess = jnp.maximum(jnp.square(angle.astype(np.float32)), sincos.SMALL**2 - 8) - (
+        sincos.SMALL**2 - 8
+    )
     return jnp.sum(excess) != 0
 
 
@@ -185,14 +201,24 @@ def _transpose_tangent(ct: Any, abs: Array, angle: Array, *tangents: Any, **para
     if is_zero(ct):
         return [None] * (2 + len(tangents))
     results = bind(polar_cotangent_p, abs, angle, ct, **params)
-    return [None, None, *(x if ad.is_undefined_primal(t) else None for x, t in zip(results, tangents))]
+    return [
+        None,
+        None,
+        *(x if ad.is_undefined_primal(t) else None for x, t in zip(results, tangents)),
+    ]
 
 
-def _transpose_cotangent(cts: Any, abs: Array, angle: Array, _: Any, *, wrt: Any, **params: Any) -> Any:
+def _transpose_cotangent(
+    cts: Any, abs: Array, angle: Array, _: Any, *, wrt: Any, **params: Any
+) -> Any:
     live = {name: ct for name, ct in zip(wrt, cts) if not is_zero(ct)}
     if not live:
         return [None] * 3
-    return [None, None, bind(polar_tangent_p, abs, angle, *live.values(), wrt=tuple(live), **params)]
+    return [
+        None,
+        None,
+        bind(polar_tangent_p, abs, angle, *live.values(), wrt=tuple(live), **params),
+    ]
 
 
 def _define(name: str, formula: Formula, definition: Callable[..., Any], **rules: Any) -> Primitive:

@@ -31,7 +31,9 @@ def _load(buffer: Buffer, like: Any, first: Any, count: int) -> list[Any]:
 
 def elementwise(name: str, formula: Formula, *operands: Array) -> Any:
     """Runs a formula over broadcast operands, in one pass. Scalars are not expanded."""
-    results, tree = jax.tree.flatten(jax.eval_shape(functools.partial(evaluate, formula), *operands))
+    results, tree = jax.tree.flatten(
+        jax.eval_shape(functools.partial(evaluate, formula), *operands)
+    )
     shape = lax.broadcast_shapes(*(x.shape for x in operands))
     size = math.prod(shape)
     arrays = [x if x.size == 1 else jnp.broadcast_to(x, shape) for x in operands]
@@ -44,7 +46,9 @@ def elementwise(name: str, formula: Formula, *operands: Array) -> Any:
         def process(firsts: list[Array], count: int) -> None:
             loaded = [
                 [
-                    _load(buffer, x, 0, 1) * count if x.size == 1 else _load(buffer, x, first, count)
+                    _load(buffer, x, 0, 1) * count
+                    if x.size == 1
+                    else _load(buffer, x, first, count)
                     for buffer, x in zip(buffers, arrays)
                 ]
                 for first in firsts

@@ -13,8 +13,10 @@ from jaxops._kernels.gpu.launch import launch
 from jaxops._kernels.gpu.threads import LANES, VECTOR_BYTES, Buffer, Program, Thread
 from jaxops._math.indexing import Extents
 
-_VECTORS = 4
+_VECTORS = 2
 """Vectors that a thread loads before it stores the first."""
+_ROUND = 16
+"""The same, for a slice that goes through shared memory."""
 _STAGE_BYTES = 64 * 1024
 """The most shared memory for a block that still leaves three blocks on a multiprocessor."""
 
@@ -33,7 +35,12 @@ def is_staged(extents: Extents, itemsize: int) -> bool:
     """
     batch, outer, size, count, width = extents
     row = width * itemsize
-    return row in (1, 2, 4) and size * row <= _STAGE_BYTES and size <= 4 * count and batch * outer >= 64
+    return (
+        row in (1, 2, 4)
+        and size * row <= _STAGE_BYTES
+        and size <= 4 * count
+        and batch * outer >= 64
+    )
 
 
 def _fill_words(fill: np.ndarray, word: np.dtype, width: int) -> list[Any]:
@@ -69,7 +76,7 @@ def _direct(extents: Extents, words: int, width: int, fill: list[Any]) -> tuple[
 
 def _in_rounds(thread: Thread, items: int, load: Any, store: Any) -> None:
     """``store(i, load(i))`` for each item, shared out over the block, several loads at a time."""
-    tile = 2 * _VECTORS * LANES
+    tile = _ROUND * LANES
 
     def step(i: Array, _: None) -> None:
         mine = [i * tile + k + thread.lane for k in range(0, min(tile, items), LANES)]
@@ -117,7 +124,11 @@ def gather(table: Array, where: Array, extents: Extents, fill: np.ndarray) -> Ar
         shared = [jax.ShapeDtypeStruct((size,), word)]
     else:
         vector = math.gcd(row, VECTOR_BYTES) // word.itemsize
-        body, blocks = _direct(extents, row // word.itemsize, vector, _fill_words(fill, word, vector))
+        body, blocks = _direct(
+            extents, row // word.itemsize, vector, _fill_words(fill, word, vector)
+        )
     result = jax.ShapeDtypeStruct((batch, outer, count, width), table.dtype)
-    program = Program("gather", body, blocks, [result], [word, where.dtype, word], shared)
+    program = Program(
+        "gather", body, blocks, [result], [word, f"u{where.dtype.itemsize}", word], shared
+    )
     return launch(program, table, where)[0]

@@ -52,7 +52,8 @@ class _Buffer:
         self._ref, self._threads, self._base = ref, threads, threads.block * block_size
 
     def _address(self, offset: Any, width: int) -> Array:
-        address = (self._base + offset)[None] + lax.iota(self._base.dtype, width)[:, None]
+        first = self._base + jnp.asarray(offset).astype(self._base.dtype)
+        address = first[None] + lax.iota(first.dtype, width)[:, None]
         return jnp.where(self._threads.active[None], address, self._ref.shape[0] - 1)
 
     def load(self, offset: Any, width: int = 1) -> list[Array]:

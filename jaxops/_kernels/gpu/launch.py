@@ -1,14 +1,18 @@
 """Launches a `Program`: on the device for CUDA, and in the interpreter for CPU."""
 
 import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxops._kernels.gpu.threads import Program
+from jaxops._kernels.gpu.threads import LANES, Buffer, Program, Thread
 
 # The lowering rules import Pallas, which takes longer than the rest of jaxops together.
 
@@ -48,3 +52,24 @@ def launch(program: Program, *operands: Array) -> list[Array]:
     """The program's results. Only a lowering rule may call this."""
     results = _launch_p.bind(*(x.reshape(-1) for x in operands), program=program)
     return [x.reshape(result.shape) for x, result in zip(results, program.results)]
+
+
+def real_view(dtype: np.dtype) -> np.dtype:
+    """Complex numbers as their parts, and integers, which are offsets, as unsigned."""
+    if dtype.kind == "i":
+        return np.dtype(f"u{dtype.itemsize}")
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
+def launch_each(
+    name: str, count: int, work: Callable[..., None], results: Sequence[Any], *operands: Array
+) -> list[Array]:
+    """Runs ``work(thread, number, *buffers)`` for each number below `count`, on `real_view`s."""
+
+    def body(thread: Thread, *buffers: Buffer) -> None:
+        number = thread.block * LANES + thread.lane
+        thread.when(number < count, lambda: work(thread, number, *buffers))
+
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
+    views = [real_view(x.dtype) for x in (*operands, *types)]
+    return launch(Program(name, body, math.ceil(count / LANES), types, views), *operands)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.experimental.mosaic.gpu as mgpu
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -36,11 +37,15 @@ class _Buffer:
     def __init__(self, ref: Any, zero: Array) -> None:
         self._ref, self._zero = ref, zero
 
+    def _offset(self, offset: Any) -> Array:
+        return self._zero + jnp.asarray(offset).astype(self._zero.dtype)
+
     def load(self, offset: Any, width: int = 1) -> list[Array]:
         dtype = self._ref.dtype
 
         @plgpu.inline_mgpu(
-            arg_types=(plgpu.RefType(**READ_ONLY_REF), _SCALAR), return_type=[_scalar_type(dtype)] * width
+            arg_types=(plgpu.RefType(**READ_ONLY_REF), _SCALAR),
+            return_type=[_scalar_type(dtype)] * width,
         )
         def load(_: Any, ref: Any, offset: Any) -> list[Any]:
             loaded = vector.load(
@@ -48,7 +53,7 @@ class _Buffer:
             )
             return [_wrap(vector.extract(loaded, [], [i]), dtype) for i in range(width)]
 
-        return load(self._ref, self._zero + offset)
+        return load(self._ref, self._offset(offset))
 
     def store(self, offset: Any, values: Sequence[Array]) -> None:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[_SCALAR] * (1 + len(values))))
@@ -57,7 +62,7 @@ class _Buffer:
             packed = vector.from_elements(kind, [value.registers.item() for value in values])
             vector.store(packed, ref, _address(offset))
 
-        store(self._ref, self._zero + offset, *values)
+        store(self._ref, self._offset(offset), *values)
 
 
 class _Thread:

@@ -14,19 +14,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._kernels.gpu.launch import launch
-from jaxops._kernels.gpu.threads import LANES, VECTOR_BYTES, Buffer, Program, Thread
+from jaxops._kernels.gpu import sort
+from jaxops._kernels.gpu.launch import launch_each, real_view
+from jaxops._kernels.gpu.threads import VECTOR_BYTES, Buffer, Thread
 from jaxops._kernels.parts import is_complex
-from jaxops._math.indexing import Extents, accumulator, sort_by_row
+from jaxops._math.indexing import Extents, accumulator, sort_by_row, table_rows
 
 _RADIX = 32
 _TOP = 128
 """The most slots of the last level."""
-_VECTORS = 2
+_VECTORS = 4
 """Vectors of a table row that one thread sums."""
-_UNROLL = 4
+_UNROLL = 1
 """Terms that a thread loads before it adds the first."""
 
+_LEVEL_UNROLL = 1
+_PRE = 8
 Sums = list[list[Array]]
 
 
@@ -53,7 +56,9 @@ class _Tiling(NamedTuple):
         if width // columns * itemsize < 128:  # Neighbouring threads should fill a cache line.
             columns = 1
         narrow = VECTOR_BYTES // (vector * itemsize)
-        return cls(outer, width, vector, columns, math.gcd(outer, vectors // columns * min(narrow, 4)))
+        return cls(
+            outer, width, vector, columns, math.gcd(outer, vectors // columns * min(narrow, 4))
+        )
 
     def threads(self, rows: int) -> int:
         return self.outer // self.slices * rows * (self.width // (self.vector * self.columns))
@@ -92,51 +97,22 @@ def _add_terms(
         return sums
 
     sums = thread.loop(count // unroll, functools.partial(step, first, unroll), sums)
-    if isinstance(count, int) and count % unroll == 0:
+    if unroll == 1 or (isinstance(count, int) and count % unroll == 0):
         return sums
     left = count % unroll
     return thread.loop(left, functools.partial(step, first + count - left, 1), sums)
 
 
-def _run(name: str, threads: int, work: Any, result: Any, view: Any, *operands: Array) -> Array:
-    """Launches ``work(thread, number, *buffers)`` for each number below `threads`."""
-
-    def body(thread: Thread, *buffers: Buffer) -> None:
-        number = thread.block * LANES + thread.lane
-        thread.when(number < threads, lambda: work(thread, number, *buffers))
-
-    views = [*(_real(x.dtype) for x in operands), view]
-    return launch(Program(name, body, math.ceil(threads / LANES), [result], views), *operands)[0]
-
-
-def _real(dtype: np.dtype) -> np.dtype:
-    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
-
-
-def _run_starts(rows: Array, count: int) -> Array:
-    """Where the run of each row starts among the sorted `rows`, by binary search."""
-
-    def work(thread: Thread, row: Array, sorted_rows: Buffer, starts: Buffer) -> None:
-        start, left = row * 0, rows.size
-        while left > 1:
-            half = left // 2
-            start = jnp.where(sorted_rows.load(start + half - 1)[0] < row, start + half, start)
-            left -= half
-        start = jnp.where(sorted_rows.load(start)[0] < row, start + 1, start)
-        starts.store(row, [start.astype(rows.dtype)])
-
-    return _run("run_starts", count, work, jax.ShapeDtypeStruct((count,), rows.dtype), rows.dtype, rows)
-
-
 def scatter_add(updates: Array, where: Array, extents: Extents, dtype: np.dtype) -> Array:
     """The ``(batch, outer, size, width)`` table, rounded once to `dtype`."""
     batch, outer, size, count, width = extents
-    length, table_rows = batch * count, batch * size
-    source = _real(updates.dtype)
+    length, row_count = batch * count, batch * size
+    source = real_view(updates.dtype)
     summed = accumulator(source)
     real_width = width * (1 + is_complex(updates))
-    rows, order = sort_by_row(where, extents)
-    starts = _run_starts(rows, table_rows + 1)
+    short = length <= sort.LONGEST
+    rows, order = sort.sort(table_rows(where, extents)) if short else sort_by_row(where, extents)
+    starts = sort.run_starts(rows, row_count + 1)
 
     def reader(
         tiling: _Tiling, places: Any, row: Array, span: int, order: Buffer, terms: Buffer
@@ -146,7 +122,9 @@ def scatter_add(updates: Array, where: Array, extents: Extents, dtype: np.dtype)
         def read(at: Array) -> Sums:
             if span == 1:
                 at = order.load(at)[0] + row // size * ((outer - 1) * count)
-            stride, itemsize = (count, source.itemsize) if span == 1 else (length // span, summed.itemsize)
+            stride, itemsize = (
+                (count, source.itemsize) if span == 1 else (length // span, summed.itemsize)
+            )
             return [
                 _load(terms, (s * stride + at) * real_width + column, tiling.vector, itemsize)
                 for s, column in places
@@ -166,43 +144,58 @@ def scatter_add(updates: Array, where: Array, extents: Extents, dtype: np.dtype)
             sorted_rows, run_starts, order, terms, level = buffers
             slot, places = tiling.assign(number, slots)
             [owner] = sorted_rows.load(slot * span + (span - 1))
-            row = jnp.minimum(owner, table_rows - 1)
+            row = jnp.minimum(owner, row_count - 1)
             [start], [stop] = run_starts.load(row), run_starts.load(row + 1)
             piece = slot * span + start % span
 
             def sum_piece() -> None:
                 read = reader(tiling, places, row, span // _RADIX, order, terms)
                 first = piece // (span // _RADIX)
-                sums = _add_terms(thread, read, first, _RADIX, zeros(tiling), 2 * _UNROLL)
+                sums = _add_terms(thread, read, first, _RADIX, zeros(tiling), _PRE)
                 for (s, column), values in zip(places, sums):
                     _store(level, (s * slots + slot) * real_width + column, values, summed)
 
             thread.when((piece >= start) & (piece + span <= stop), sum_piece)
 
         result = jax.ShapeDtypeStruct((outer, slots, real_width), summed)
-        return _run("presum", tiling.threads(slots), work, result, summed, rows, starts, order, below)
+        return launch_each(
+            "presum", tiling.threads(slots), work, [result], rows, starts, order, below
+        )[0]
 
     levels = {1: updates}
-    span = 1
-    while length // span > _TOP:
-        levels[span * _RADIX] = presum(span * _RADIX, levels[span])
-        span *= _RADIX
+    while length // (top := max(levels)) > _TOP:
+        levels[top * _RADIX] = presum(top * _RADIX, levels[top])
     tiling = _Tiling.of(outer, real_width, source.itemsize, _VECTORS)
 
-    def sum_row(thread: Thread, number: Array, run_starts: Buffer, order: Buffer, *rest: Buffer) -> None:
+    def sum_row(
+        thread: Thread, number: Array, run_starts: Buffer, order: Buffer, *rest: Buffer
+    ) -> None:
         *terms, table = rest
-        row, places = tiling.assign(number, table_rows)
+        row, places = tiling.assign(number, row_count)
         [start], [stop] = run_starts.load(row), run_starts.load(row + 1)
-        sums = zeros(tiling)
-        for span, level in reversed(list(zip(levels, terms))):
-            pieces = (stop - start) // span
+        run = stop - start
+
+        def add_level(span: int, level: Buffer, sums: Sums) -> Sums:
+            # The top level has all of its pieces, and the others what the next one left.
+            pieces = run // span if span == top else run // span % _RADIX
+            first = start // span + run // span - pieces
             read = reader(tiling, places, row, span, order, level)
-            sums = _add_terms(thread, read, start // span, pieces, sums, _UNROLL)
-            start = start + pieces * span
+            return _add_terms(
+                thread, read, first, pieces, sums, _UNROLL if span == 1 else _LEVEL_UNROLL
+            )
+
+        def add_pieces(_: Array, sums: Sums) -> Sums:
+            for span, level in zip(list(levels)[:0:-1], terms[:0:-1]):
+                sums = add_level(span, level, sums)
+            return sums
+
+        # Most runs are short, and skip the levels' address arithmetic.
+        sums = thread.loop(jnp.minimum(run // _RADIX, 1), add_pieces, zeros(tiling))
+        sums = add_level(1, terms[0], sums)
         for (s, column), values in zip(places, sums):
             offset = (row + (row // size * (outer - 1) + s) * size) * real_width + column
-            _store(table, offset, values, _real(dtype))
+            _store(table, offset, values, real_view(dtype))
 
     result = jax.ShapeDtypeStruct((batch, outer, size, width), dtype)
-    threads = tiling.threads(table_rows)
-    return _run("sum_rows", threads, sum_row, result, _real(dtype), starts, order, *levels.values())
+    threads = tiling.threads(row_count)
+    return launch_each("sum_rows", threads, sum_row, [result], starts, order, *levels.values())[0]

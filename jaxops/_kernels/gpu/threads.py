@@ -29,7 +29,7 @@ class Buffer(Protocol):
 
 
 class Thread(Protocol):
-    """`block` and `lane` have an integer type that holds every offset."""
+    """`block` and `lane` have an unsigned type that holds every offset."""
 
     block: Array
     lane: Array
@@ -72,6 +72,6 @@ class Program:
         ]
 
     def index_dtype(self, operands: Sequence[Any]) -> np.dtype:
-        """An integer type for offsets, with room for a block that runs past the end."""
+        """The type of offsets: unsigned, so division is cheap, with room for a last block."""
         largest = max(self.blocks * LANES, *(x.size for x in self.viewed(operands)))
-        return np.dtype(np.int32 if largest < 2**31 - 2**20 else np.int64)
+        return np.dtype(np.uint32 if largest < 2**32 - 2**20 else np.uint64)

@@ -1,0 +1,54 @@
+"""sin and cos of every float32 in float64 arithmetic, for hardware where that is cheap.
+
+It takes two thirds of the instructions of `jaxops._math.sincos`, and leans less on the integer
+unit. It too is right with or without a fused multiply-add.
+"""
+
+from fractions import Fraction
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._math.constants import PI, horner, pieces
+from jaxops._math.sincos import COS, SIN, turn
+from jaxops._math.words import bits
+
+
+def _turns_in_a_radian(exponent: int) -> list[float]:
+    """1/2π for angles from ``2**exponent``, less the part that only adds whole turns to them.
+
+    The first two pieces have exact products with a float32.
+    """
+    whole = Fraction(2) ** min(0, 23 - exponent)
+    return pieces((1 / (2 * PI) + whole / 2) % whole - whole / 2, (29, 29, 53))
+
+
+# Each range ends before the product with its third piece reaches 2**-5 turns. That product is then
+# right to 2**-58 turns, and leaves the reduced angle below 1 without counting towards the quadrant.
+_RANGES = (0, 58, 97)
+_PIECES = list(zip(*map(_turns_in_a_radian, _RANGES)))
+_QUARTERS = (
+    1.5 * 2.0**50
+)  # A sum with this is rounded to quarters, and counts them in its low bits.
+
+_TAU = float(2 * PI)
+_SIN = [c * _TAU ** (2 * k + 1) for k, c in enumerate((1, *map(float, np.float32(SIN))))]
+_COS = [c * _TAU ** (2 * k) for k, c in enumerate((1, -0.5, *map(float, np.float32(COS))))]
+
+
+def of_any(x: Array) -> tuple[Array, Array]:
+    """sin and cos of any float32. 64-bit types must be enabled."""
+    middle, top = (abs(x) >= 2.0**exponent for exponent in _RANGES[1:])
+    first, second, third = (
+        abs(x).astype(np.float64) * jnp.where(top, c, jnp.where(middle, b, a))
+        for a, b, c in _PIECES
+    )
+    first -= lax.round(first, lax.RoundingMethod.TO_NEAREST_EVEN)
+    rounded = (first + second) + _QUARTERS
+    # In this order, XLA does not cancel the constant against itself.
+    turns = ((first + (_QUARTERS - rounded)) + second) + third
+    square = turns * turns
+    sin, cos = turns * horner(square, _SIN), horner(square, _COS)
+    quadrant = bits(rounded).astype(np.uint32) << 30
+    return turn(sin.astype(np.float32), cos.astype(np.float32), quadrant, bits(x))

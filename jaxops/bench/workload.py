@@ -1,0 +1,90 @@
+"""What a benchmark case is made of."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+TorchForm = Callable[..., Callable[[], Any]]
+"""``form(torch, *tensors)`` prepares a call and returns it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """One problem, and the ways to solve it.
+
+    Attributes:
+        operands: device arrays.
+        ours: ``ours(implementation, *operands)``.
+        jax_forms: the plain JAX lines that it replaces.
+        torch_forms: the same in torch.
+        error: ``error(result)``, measured against NumPy in float64.
+        tolerance: the largest error that passes.
+        traffic: the fewest bytes that must move, or None if a copy is no measure of the problem.
+        routed: whether the op takes `implementation`.
+        eager: whether to time the calls without `jax.jit`.
+    """
+
+    operands: tuple[Any, ...]
+    ours: Callable[..., Any]
+    jax_forms: Mapping[str, Callable[..., Any]]
+    torch_forms: Mapping[str, TorchForm]
+    error: Callable[[Any], float]
+    tolerance: float
+    traffic: int | None
+    routed: bool = True
+    eager: bool = False
+
+
+Cases = dict[str, Callable[[], Workload]]
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def uniform(seed: int, shape: Any, limit: float, dtype: Any = np.float32) -> jax.Array:
+    """Random values between ``-limit`` and `limit`."""
+    return jax.random.uniform(jax.random.key(seed), shape, np.float32, -limit, limit).astype(dtype)
+
+
+def host(x: Any) -> np.ndarray:
+    """`x` in NumPy, in double precision."""
+    x = np.asarray(x)
+    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+
+
+def sample(x: jax.Array) -> np.ndarray:
+    """About 2**16 elements, spread over the whole of `x`."""
+    return host(x.reshape(-1)[:: x.size // 2**16 | 1])
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """The largest error, over the largest expected value. NaN if any value is."""
+    return float(np.max(np.abs(np.subtract(actual, expected))) / np.max(np.abs(expected)))
+
+
+def backward(function: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """``f(*operands, cotangent)``: the gradients in the first `count` operands."""
+
+    def gradients(*args: Any) -> Any:
+        return jax.vjp(lambda *xs: function(*xs, *args[count:-1]), *args[:count])[1](args[-1])
+
+    return gradients
+
+
+def torch_forward(function: Callable[..., Any]) -> TorchForm:
+    return lambda torch, *tensors: lambda: function(torch, *tensors)
+
+
+def torch_backward(function: Callable[..., Any], count: int) -> TorchForm:
+    """The backward pass alone: torch's forward pass runs beforehand."""
+
+    def form(torch: Any, *tensors: Any) -> Callable[[], Any]:
+        leaves = [x.detach().requires_grad_() for x in tensors[:count]]
+        result = function(torch, *leaves, *tensors[count:-1])
+        return lambda: torch.autograd.grad(result, leaves, tensors[-1], retain_graph=True)
+
+    return form
