@@ -34,7 +34,9 @@ def _scaled(x: Array, y: Array) -> tuple[Array, Array, Array, Array]:
 def length(x: Array, y: Array) -> Array:
     """``sqrt(x**2 + y**2)``, which overflows only if the result must."""
     a, b, _, up = _scaled(x, y)
-    return jnp.where(jnp.isinf(x) | jnp.isinf(y), np.inf, lax.sqrt(a * a + b * b) * up)
+    # A square root that is not correctly rounded would be inexact on an axis, and could overflow.
+    root = jnp.where((a == 0) | (b == 0), abs(a + b), lax.sqrt(a * a + b * b))
+    return jnp.where(jnp.isinf(x) | jnp.isinf(y), np.inf, root * up)
 
 
 def direction(x: Array, y: Array) -> tuple[Array, Array, Array]:

@@ -81,7 +81,7 @@ def _prepare_count(count: Any, shape: Shape) -> Any:
 
 def _unravel(count: Any, shape: Shape) -> list[Any]:
     """The index at a row-major position. Its first entry is not bounded by the shape."""
-    index = []
+    index: list[Any] = []
     for size in reversed(shape[1:]):
         count, rest = divmod(count, jax.core.max_dim(size, 1))
         index.insert(0, rest)

@@ -53,6 +53,8 @@ def split(a: ArrayLike | Split) -> Split:
 
 
 def _split_on_host(op: str, name: str, a: Any) -> Split:
+    if isinstance(a, int) and a.bit_length() > 128:
+        raise ValueError(f"{op}: {name} must be within float32's range; got {a.bit_length()} bits.")
     a = np.asarray(a, np.float64 if isinstance(a, int) else None)
     check_real(op, name, a)
     a = a.astype(np.float64)
@@ -109,6 +111,8 @@ def _keep_bits(name: str, value: Any) -> Any:
     if isinstance(value, Split):
         return Split(*(operand("phasor", name, part) for part in (value.high, value.low)))
     value = operand("phasor", name, value)
+    if isinstance(value, int) and jax.enable_x64.value and not -(2**63) <= value < 2**63:
+        raise ValueError(f"phasor: a Python integer in {name} must fit int64; got {value}.")
     if isinstance(value, Array | jax.ShapeDtypeStruct) or jax.enable_x64.value:
         return value
     host = np.asarray(value)
