@@ -105,9 +105,11 @@ def _gpus(ctx: mlir.LoweringRuleContext, platform: str) -> Sequence[Any]:
     return module.backend.devices() if local else []  # type: ignore[union-attr]
 
 
-def _target(ctx: mlir.LoweringRuleContext, op: str, platform: str, static: bool) -> Target:
-    # Symbolic dimensions arrive in the caller's integer width, so x64 must then stay as it is.
-    wide = static and platform in ("cpu", "cuda", "rocm")
+def _target(ctx: mlir.LoweringRuleContext, op: str, platform: str) -> Target:
+    # Symbolic dimensions and the index of the platform are passed to every inner function, in the
+    # caller's integer width. In a module that has them, x64 must stay as it is.
+    plain = not ctx.dim_var_values and len(ctx.module_context.platforms) == 1
+    wide = plain and platform in ("cpu", "cuda", "rocm")
     fast = [_FAST_DOUBLES.search(gpu.device_kind) for gpu in _gpus(ctx, platform)]
     # A module is named after the jitted function: ours in an eager call or a plan, or the op itself.
     name = mlir.ir.StringAttr(ctx.module_context.module.operation.attributes["sym_name"]).value
@@ -125,6 +127,8 @@ def _platform_obstacle(ctx: mlir.LoweringRuleContext, platform: str) -> str | No
         return f"there is no kernel for the platform {platform!r}"
     if ctx.module_context.lowering_parameters.for_export:
         return "a kernel cannot be exported"
+    if len(ctx.module_context.platforms) > 1:
+        return "the program is being lowered for several platforms at once"
     for gpu in _gpus(ctx, platform):
         if float(gpu.compute_capability) < 9:
             return f"the kernels need compute capability 9.0, and {gpu.device_kind} has less"
@@ -185,7 +189,7 @@ def lower(
     static = not any(map(export.is_symbolic_dim, dims))
     obstacle = _platform_obstacle(ctx, platform) if static else "the shapes are symbolic"
     devices = _unsplit_devices(ctx)
-    target = _target(ctx, routes.op, platform, static)
+    target = _target(ctx, routes.op, platform)
 
     function = None
     mesh = ctx.avals_out[0].sharding.mesh

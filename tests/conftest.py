@@ -2,7 +2,6 @@ import os
 
 # Before JAX starts a back end. Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 
 import hypothesis
 import jax

@@ -1,12 +1,14 @@
 """Every op and route, under each of JAX's transformations."""
 
 import functools
+import re
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import jaxops
 from cases import (
     CASES,
     OPS,
@@ -25,6 +27,12 @@ from jax.test_util import check_grads
 
 every_case = over(CASES)
 SHAPE = (2, 3)
+
+
+def primitives(jaxpr):
+    yield from (eqn.primitive for eqn in jaxpr.eqns)
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        yield from primitives(inner)
 
 
 def stacked(trees):
@@ -62,8 +70,8 @@ def test_strict_promotion(case, rng):
 def test_shows_by_name_in_a_jaxpr(case, rng):
     name = "to_polar" if case.name == "to_polar" else case.name.split("_")[0]
     jaxpr = jax.make_jaxpr(case)(*case.operands(rng, SHAPE))
-    [primitive] = {eqn.primitive for eqn in jaxpr.eqns if eqn.primitive.name == name}
-    assert primitive is getattr(__import__("jaxops"), f"{name}_p")
+    assert getattr(jaxops, f"{name}_p") in set(primitives(jaxpr.jaxpr))
+    assert re.search(rf"= {name}\b", str(jaxpr))
 
 
 @every_case

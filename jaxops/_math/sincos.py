@@ -15,7 +15,7 @@ from jaxops._math.words import bits, from_bits, funnel, signed
 
 # Minimax fits on [0, 1] by linear programming, each coefficient rounded to float32 before the
 # next was fitted. Relative errors: 2**-31.4 for sin, 2**-29.3 for cos.
-SIN = (-0.16666667, 0.008333354, -0.00019842385, 2.726271e-06)  # r**3, r**5, r**7, r**9
+_SIN = (-0.16666667, 0.008333354, -0.00019842385, 2.726271e-06)  # r**3, r**5, r**7, r**9
 COS = (0.041666575, -0.0013884697, 2.4201614e-05)  # r**4, r**6, r**8
 
 # The first 224 binary places of 2**-23 / 2π: the turns in the last bit of a float32 in [1, 2).
@@ -107,7 +107,7 @@ def evaluate(angle: Reduced, sign: Array | None = None) -> tuple[Array, Array]:
     square = r * r
     half_square = square * np.float32(0.5)
     rough_cos = 1 - half_square
-    sin_rest = r * square * horner(square, SIN)
+    sin_rest = r * square * horner(square, _SIN)
     cos_rest = square * square * horner(square, COS)
     sin = r + (sin_rest if low is None else sin_rest + low * rough_cos)
     if low is not None:

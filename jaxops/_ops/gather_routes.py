@@ -114,8 +114,10 @@ def _scatter_kernel(
 def _gather_wins(_: Target, x: Array, indices: Array, **params: Any) -> bool:
     batch, outer, _, count, width = extents = _Problem.of(x, indices, **params).extents
     row = width * x.dtype.itemsize
-    large = batch * outer * count * row >= 2**24
-    return large and (row % 16 == 0 or gpu_gather.is_staged(extents, x.dtype.itemsize))
+    large = batch * outer * count * row >= 2**25
+    return large and (
+        (row % 16 == 0 and row >= 128) or gpu_gather.is_staged(extents, x.dtype.itemsize)
+    )
 
 
 def _scatter_wins(

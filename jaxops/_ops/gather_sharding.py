@@ -106,20 +106,19 @@ def scatter_add_per_shard(
         return math.prod(result.sharding.mesh.shape[name] for name in axes)
 
     # Where the two layouts disagree, the smaller of the updates and the table is what moves.
+    others = [*table[:axis], *table[axis + 1 :]]
     if updates.size <= result.size:
         count = _without(rows[axis:end], _axes(table))
-        rows = [*table[:axis], *count, *table[axis + 1 :]]
     else:
-        [kept] = _without([table[axis]], _axes([*rows[:axis], *rows[end:]]))
-        others = _without([*table[:axis], *table[axis + 1 :]], [*_axes(rows), *kept])
-        others = [a or b for a, b in zip([*rows[:axis], *rows[end:]], others)]
-        rows = [*others[:axis], *rows[axis:end], *others[axis:]]
-        table = [*others[:axis], kept, *others[axis:]]
-    summed = _axes(rows[axis:end])
-    owned = tuple(name for name in table[axis] if name not in summed)
-    scattered = tuple(name for name in table[axis] if name in summed)
-    repeated = tuple(name for name in summed if name not in scattered)
-    table[axis] = owned + scattered
+        count, kept = rows[axis:end], [*rows[:axis], *rows[end:]]
+        others = [a or b for a, b in zip(kept, _without(others, _axes(rows)))]
+    rows = [*others[:axis], *count, *others[axis:]]
+    summed = _axes(count)
+    [owned] = _without([table[axis]], _axes(rows))
+    # A mesh axis that shards both the indices and the table leaves each device a slice of the sum.
+    scattered = [tuple(name for name in axes if name in summed) for axes in table]
+    repeated = tuple(name for name in summed if name not in _axes(scattered))
+    table = [a + b for a, b in zip([*others[:axis], owned, *others[axis:]], scattered)]
 
     def on_shard(updates: Array, indices: Array) -> Array:
         share = size // devices(owned)
@@ -131,8 +130,9 @@ def scatter_add_per_shard(
             indices = jnp.where(where < 0, share, where)
             changes |= {"size": share, "mode": "fill"}
         part = local(updates, indices, **params | changes)
-        if scattered:
-            part = lax.psum_scatter(part, scattered, scatter_dimension=axis, tiled=True)
+        for dim, axes in enumerate(scattered):
+            if axes:
+                part = lax.psum_scatter(part, axes, scatter_dimension=dim, tiled=True)
         return lax.psum(part, repeated).astype(updates.dtype)
 
     return _mapped(shard_map, on_shard, rows, [*rows[:batch_dims], *rows[axis:end]], table)

@@ -28,8 +28,8 @@ from jaxops._operands import (
     align_ranks,
     check_real,
     convert,
+    inexact_type,
     operand,
-    promote_inexact,
     route,
     traced,
 )
@@ -70,8 +70,13 @@ def prepare(abs: Any, angle: Any, *, implementation: str = "auto") -> Call:
 def _polar(implementation: str, abs: Array, angle: Array) -> Array:
     check_real("polar", "abs", abs)
     check_real("polar", "angle", angle)
-    operands = align_ranks("polar", promote_inexact(abs, angle))
-    return bind(polar_p, *operands, implementation=implementation)
+    common, weak_type = inexact_type(abs, angle)
+    # A half stays as it is, but must not round the other operand.
+    operands = [
+        convert(x, common if x.dtype == common else accumulator(common), weak_type)
+        for x in (abs, angle)
+    ]
+    return bind(polar_p, *align_ranks("polar", operands), implementation=implementation)
 
 
 # The formulas, for both routes.
@@ -145,7 +150,7 @@ def _xla(formula: Formula, target: Target, *operands: Array, **params: Any) -> A
 
 
 def _any_large(angle: Array) -> Array:
-    """Whether an angle is beyond `sincos.of_small`. XLA sums several times faster than it compares."""
+    """Whether an angle is beyond `sincos.of_small`. XLA sums faster than it compares."""
     excess = jnp.maximum(jnp.square(angle.astype(np.float32)), sincos.SMALL**2 - 8) - (
         sincos.SMALL**2 - 8
     )

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.sharding import ManualAxisType
 
 from jaxops._kernels.gpu.threads import LANES, Carry, Program
 from jaxops._kernels.parts import is_complex
@@ -86,7 +87,10 @@ def run(program: Program, *operands: Array) -> list[Array]:
 
     results = pl.pallas_call(
         kernel,
-        out_shape=[jax.ShapeDtypeStruct((x.size + 1,), x.dtype) for x in written],
+        out_shape=[
+            jax.ShapeDtypeStruct((x.size + 1,), x.dtype, manual_axis_type=ManualAxisType())
+            for x in written
+        ],
         interpret=True,
         name=program.name,
     )(*map(_view, operands, program.views))

@@ -25,11 +25,9 @@ _TOP = 128
 """The most slots of the last level."""
 _VECTORS = 4
 """Vectors of a table row that one thread sums."""
-_UNROLL = 1
-"""Terms that a thread loads before it adds the first."""
+_IN_FLIGHT = 32
+"""Elements that a thread loads before it adds the first. More would cost it resident neighbours."""
 
-_LEVEL_UNROLL = 1
-_PRE = 8
 Sums = list[list[Array]]
 
 
@@ -53,8 +51,8 @@ class _Tiling(NamedTuple):
     def of(cls, outer: int, width: int, itemsize: int, vectors: int) -> "_Tiling":
         vector = math.gcd(width, VECTOR_BYTES // itemsize)
         columns = math.gcd(width // vector, vectors)
-        if width // columns * itemsize < 128:  # Neighbouring threads should fill a cache line.
-            columns = 1
+        while columns > 1 and width // columns * itemsize < 128:
+            columns //= 2  # Neighbouring threads should fill a cache line.
         narrow = VECTOR_BYTES // (vector * itemsize)
         return cls(
             outer, width, vector, columns, math.gcd(outer, vectors // columns * min(narrow, 4))
@@ -87,9 +85,12 @@ def _store(buffer: Buffer, offset: Array, values: list[Array], dtype: np.dtype) 
 
 
 def _add_terms(
-    thread: Thread, read: Callable[[Array], Sums], first: Array, count: Any, sums: Sums, unroll: int
+    thread: Thread, read: Callable[[Array], Sums], first: Array, count: Any, sums: Sums
 ) -> Sums:
     """Adds `count` consecutive terms to the sums, in order."""
+    unroll = int(
+        np.clip(_IN_FLIGHT // len(jax.tree.leaves(sums)), 1, 8 if isinstance(count, int) else 4)
+    )
 
     def step(start: Array, terms: int, i: Array, sums: Sums) -> Sums:
         for term in [read(start + i * terms + k) for k in range(terms)]:
@@ -151,7 +152,7 @@ def scatter_add(updates: Array, where: Array, extents: Extents, dtype: np.dtype)
             def sum_piece() -> None:
                 read = reader(tiling, places, row, span // _RADIX, order, terms)
                 first = piece // (span // _RADIX)
-                sums = _add_terms(thread, read, first, _RADIX, zeros(tiling), _PRE)
+                sums = _add_terms(thread, read, first, _RADIX, zeros(tiling))
                 for (s, column), values in zip(places, sums):
                     _store(level, (s * slots + slot) * real_width + column, values, summed)
 
@@ -165,7 +166,9 @@ def scatter_add(updates: Array, where: Array, extents: Extents, dtype: np.dtype)
     levels = {1: updates}
     while length // (top := max(levels)) > _TOP:
         levels[top * _RADIX] = presum(top * _RADIX, levels[top])
-    tiling = _Tiling.of(outer, real_width, source.itemsize, _VECTORS)
+    # A small table needs all the threads that it can get.
+    vectors = _VECTORS if outer * row_count * real_width >= 2**22 else 1
+    tiling = _Tiling.of(outer, real_width, source.itemsize, vectors)
 
     def sum_row(
         thread: Thread, number: Array, run_starts: Buffer, order: Buffer, *rest: Buffer
@@ -180,9 +183,7 @@ def scatter_add(updates: Array, where: Array, extents: Extents, dtype: np.dtype)
             pieces = run // span if span == top else run // span % _RADIX
             first = start // span + run // span - pieces
             read = reader(tiling, places, row, span, order, level)
-            return _add_terms(
-                thread, read, first, pieces, sums, _UNROLL if span == 1 else _LEVEL_UNROLL
-            )
+            return _add_terms(thread, read, first, pieces, sums)
 
         def add_pieces(_: Array, sums: Sums) -> Sums:
             for span, level in zip(list(levels)[:0:-1], terms[:0:-1]):

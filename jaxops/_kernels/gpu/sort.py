@@ -17,9 +17,11 @@ from jaxops._kernels.gpu.threads import Buffer, Thread
 
 LONGEST = 2**18
 """XLA's sort is faster beyond this length."""
-_FIRST_WAYS = 64
-_WAYS = 16
-"""Runs that a pass merges, and that a thread searches at once. Runs of one key allow more."""
+_FIRST_WAYS = 32
+_WAYS = 4
+"""Runs that a pass merges. Runs of one key allow more."""
+_AT_ONCE = 8
+"""Runs that a thread searches at once."""
 
 
 def _count_below(
@@ -46,7 +48,7 @@ def _merge(run: int, ways: int, *arrays: Array) -> list[Array]:
     """Merges each `ways` sorted runs. The arrays are the keys and, after a first pass, origins."""
     length = arrays[0].size
     ways = min(ways, 2 ** math.ceil(math.log2(math.ceil(length / run))))
-    at_once = min(ways, _WAYS)
+    at_once = min(ways, _AT_ONCE)
 
     def work(thread: Thread, at: Array, keys: Buffer, *rest: Buffer) -> None:
         *origins, sorted_keys, sorted_origins = rest

@@ -1,0 +1,115 @@
+"""Every op through `jax.export` and the persistent cache, into other processes."""
+
+import json
+import pickle
+
+import jax
+import numpy as np
+import pytest
+from jax import export
+
+import jaxops
+from cases import KERNEL_CASES, OPS, assert_close, over, problem
+from processes import run_python
+
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+RUN_EXPORTED = """
+import pickle, sys
+import jax, numpy as np
+
+results = []
+for blob, calls in pickle.load(open("exported.pickle", "rb")):
+    exported = jax.export.deserialize(blob)
+    for cotangent, *args in calls:
+        value, vjp = jax.vjp(exported.call, *args)
+        gradients = [g for g in vjp(cotangent) if g.dtype != jax.dtypes.float0]
+        results.append(jax.tree.map(np.asarray, (value, gradients)))
+assert "jaxops" not in sys.modules
+pickle.dump(results, open("results.pickle", "wb"))
+"""
+
+
+def symbolic_specs(case, args):
+    shapes = [jaxops.Shape(x.shape) for x in args]
+    return [
+        (shape if i in case.whole else shape.with_dim(0, jaxops.Shape.UNSPECIFIED)).spec(x.dtype)
+        for i, (shape, x) in enumerate(zip(shapes, args))
+    ]
+
+
+@over(OPS)
+def test_symbolic_export_runs_without_jaxops(case, rng, tmp_path):
+    calls, expected = zip(*(problem(case, rng, (rows, 2)) for rows in (1, 19)))
+    specs = symbolic_specs(case, calls[0][1:])
+    exported = export.export(jax.jit(case), platforms=PLATFORMS)(*specs)
+    job = [(bytes(exported.serialize(vjp_order=1)), calls)]
+    (tmp_path / "exported.pickle").write_bytes(pickle.dumps(job))
+    run_python(RUN_EXPORTED, tmp_path, with_jaxops=False)
+    assert_close(pickle.loads((tmp_path / "results.pickle").read_bytes()), expected)
+
+
+@over(OPS)
+def test_static_export(case, rng):
+    args = case.operands(rng, (3,))
+    exported = export.export(jax.jit(case), platforms=PLATFORMS)(*args)
+    assert_close(
+        export.deserialize(exported.serialize(vjp_order=1)).call(*args), case.expected(*args)
+    )
+
+
+@pytest.mark.parametrize("mode", ["fill", "clip", "wrap"])
+def test_gather_from_an_axis_of_symbolic_size(rng, mode):
+    size, count = export.symbolic_shape("size, count")
+    specs = jaxops.Shape((size, 2)).spec("f4"), jaxops.Shape((count,)).spec("i4")
+    loss = jax.grad(lambda x, i: (jaxops.gather(x, i, mode=mode, fill_value=0) ** 2).sum())
+    exported = export.export(jax.jit(loss), platforms=PLATFORMS)(*specs)
+    x, indices = rng.normal(size=(5, 2)).astype("f4"), rng.integers(0, 8, 300).astype("i4")
+    rows = {"fill": indices, "clip": indices.clip(0, 4), "wrap": indices % 5}[mode]
+    assert_close(exported.call(x, indices), 2.0 * x * np.bincount(rows)[:5, None], 1e-5)
+
+
+@over(OPS)
+def test_static_op_in_a_symbolic_module(case, rng):
+    args = case.operands(rng, (3,))
+    spec = jaxops.Shape((-1,)).spec("f4")
+    exported = export.export(jax.jit(lambda other, *args: (other * 2, case(*args))))(spec, *args)
+    assert_close(exported.call(np.ones(2, "f4"), *args)[1], case.expected(*args))
+
+
+def test_exp_count_with_a_symbolic_shape():
+    spec = jaxops.Shape((-1, 2)).spec("f4")
+    function = jax.jit(lambda x, count: (jaxops.exp(x, count=3), jaxops.exp(x, count=count)))
+    exported = export.export(function)(spec, jax.ShapeDtypeStruct((), "i4"))
+    fixed, traced = exported.call(np.zeros((3, 2), "f4"), np.int32(5))
+    np.testing.assert_array_equal(fixed.ravel(), np.arange(6) < 3)
+    np.testing.assert_array_equal(traced.ravel(), np.arange(6) < 5)
+
+
+@over(KERNEL_CASES)
+def test_a_kernel_is_refused_for_export(case, rng):
+    with pytest.raises(ValueError, match="a kernel cannot be exported"):
+        export.export(jax.jit(case))(*case.operands(rng, (3,)))
+
+
+USE_CACHE = """
+import collections, json
+import jax, numpy as np
+from cases import CASES, assert_close, problem, value_and_vjp
+
+jax.config.update("jax_compilation_cache_dir", "cache")
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+events = collections.Counter()
+jax.monitoring.register_event_listener(lambda name, **_: events.update([name.split("/")[-1]]))
+args, expected = zip(*(problem(case, np.random.default_rng(0), (2,)) for case in CASES))
+run = jax.jit(lambda args: [value_and_vjp(case)(*x) for case, x in zip(CASES, args)])
+assert_close(run(args), expected)
+print(json.dumps(events))
+"""
+
+
+def test_the_persistent_cache_serves_a_second_process(tmp_path):
+    first, second = (json.loads(run_python(USE_CACHE, tmp_path)) for _ in range(2))
+    assert first["cache_misses"] > 0
+    assert second["cache_hits"] == first["cache_misses"]
+    assert "cache_misses" not in second

@@ -1,0 +1,92 @@
+"""Importing jaxops, the choice of route, and the benchmark's command line."""
+
+import dataclasses
+import json
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops.bench import __main__ as bench
+from jaxops.bench import timing
+from processes import run_python
+
+IMPORT = """
+import sys
+import jax
+
+before = dict(jax.config.values)
+import jaxops
+
+assert {key: jax.config.values[key] for key in before} == before
+assert "jax.experimental.pallas" not in sys.modules
+jax.config.update("jax_num_cpu_devices", 3)  # Refused once a back end has started.
+assert len(jax.devices("cpu")) == 3
+"""
+
+
+def test_import_changes_no_setting_and_starts_no_back_end(tmp_path):
+    run_python(IMPORT, tmp_path)
+
+
+def test_no_private_jax_module_is_used():
+    sources = list(pathlib.Path(jaxops.__file__).parent.rglob("*.py"))
+    assert sources
+    assert [path.name for path in sources if "jax._src" in path.read_text("utf-8")] == []
+
+
+def lowered(function, *specs, platform="cuda"):
+    return jax.jit(function).trace(*specs).lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_the_polar_kernel_writes_its_complex_result_itself():
+    x = jax.ShapeDtypeStruct((4099,), np.float32)
+    text = lowered(lambda r, t: jaxops.polar(r, t, implementation="pallas"), x, x)
+    [call] = [line for line in text.splitlines() if "@mosaic_gpu" in line]
+    assert call.endswith("-> tensor<4099xcomplex<f32>>")
+    assert "stablehlo.complex" not in text
+
+
+@pytest.mark.parametrize("op", [jaxops.exp, jaxops.neg])
+def test_auto_takes_a_unary_kernel_only_where_no_fusion_is_lost(op):
+    x = jax.ShapeDtypeStruct((2**24,), jnp.bfloat16)
+    assert "@mosaic_gpu" in lowered(op, x)
+    assert "@mosaic_gpu" not in lowered(lambda x: op(x).sum(), x)
+
+
+def test_a_platform_without_kernels_says_so():
+    x = jax.ShapeDtypeStruct((8,), np.float32)
+    assert "stablehlo.negate" in lowered(jaxops.neg, x, platform="rocm")
+    with pytest.raises(ValueError, match="neg: .* no kernel for the platform 'rocm'"):
+        lowered(lambda x: jaxops.neg(x, implementation="pallas"), x, platform="rocm")
+
+
+def test_benchmark_selects_cases_and_writes_json(tmp_path, capsys):
+    bench.main(["polar/eager", "*/forward/small-table", "--json", str(tmp_path / "out.json")])
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [row["case"] for row in results] == ["polar/eager", "gather/forward/small-table"]
+    assert all(row["seconds"] > 0 and row["jax"] for row in results)
+    assert "of copy" in capsys.readouterr().out
+
+
+def test_benchmark_sweeps_accuracy(tmp_path):
+    bench.main(["--accuracy", "--stride", "16411", "--json", str(tmp_path / "out.json")])
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    limits = {"polar, abs = 1": 1, "exp": 1}
+    assert len(results) == 5
+    assert all(0.4 < row["ulp"] <= limits.get(row["case"], 2.5) for row in results)
+
+
+def test_benchmark_does_not_time_a_wrong_result():
+    wrong = dataclasses.replace(bench.CASES["polar/eager"](), ours=lambda _, r, t: r * jnp.nan)
+    with pytest.raises(timing.WrongResult, match="polar/eager"):
+        timing.measure("polar/eager", wrong, ["auto"], None)
+
+
+def test_benchmark_refuses_an_unknown_case(capsys):
+    with pytest.raises(SystemExit):
+        bench.main(["polr"])
+    assert "no case matches 'polr'" in capsys.readouterr().err

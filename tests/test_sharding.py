@@ -1,0 +1,220 @@
+"""Every op on eight virtual CPU devices, and lowered for a mesh of CUDA devices."""
+
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+import jaxops
+from cases import CASES, KERNEL_CASES, assert_close, on_routes, over, problem, value_and_vjp
+
+SHAPE = (4, 2)
+SPEC = P("x", "y")
+COLLECTIVE = re.compile(
+    r"= (\(.*?\)|\S+) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)\("
+)
+
+
+def cpu_mesh(kind):
+    return jax.make_mesh((4, 2), ("x", "y"), (kind,) * 2, devices=jax.devices("cpu"))
+
+
+def specs(case, args, spec=SPEC):
+    """For `value_and_vjp`: those of its arguments, and those of its results."""
+    operands = [P() if i in case.whole else spec for i in range(len(args) - 1)]
+    gradients = tuple(s for s, x in zip(operands, args[1:]) if x.dtype.kind in "fc")
+    return (spec, *operands), (spec, gradients)
+
+
+def place(mesh, args, in_specs):
+    return [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(args, in_specs)]
+
+
+def collectives(function, *args):
+    """The kind of each collective, and the bytes of its result."""
+    found = COLLECTIVE.findall(jax.jit(function).lower(*args).compile().as_text())
+    return [
+        (kind, max(int(bits or 8), 8) // 8 * math.prod(map(int, filter(None, dims.split(",")))))
+        for types, kind in found
+        for bits, dims in re.findall(r"[a-z](\d*)\[([\d,]*)\]", types)
+    ]
+
+
+def check_whole_mesh(case, rng, mesh):
+    args, expected = problem(case, rng, SHAPE)
+    placed = place(mesh, args, specs(case, args)[0])
+    with jax.set_mesh(mesh):
+        function = jax.jit(value_and_vjp(case))
+        value, gradients = function(*placed)
+        assert_close((value, gradients), expected)
+        for leaf in jax.tree.leaves(value):
+            assert leaf.sharding.is_equivalent_to(NamedSharding(mesh, SPEC), leaf.ndim)
+        # Only the gradient of an operand that every device holds needs a collective.
+        shared = any(args[1 + i].dtype.kind == "f" for i in case.whole)
+        kinds = {kind for kind, _ in collectives(function, *placed)}
+        assert kinds == ({"all-reduce"} if shared else set())
+    return placed, gradients
+
+
+@over(on_routes("xla", "auto"))
+def test_automatic_sharding(case, rng):
+    check_whole_mesh(case, rng, cpu_mesh(AxisType.Auto))
+
+
+@over(CASES)
+def test_explicit_sharding(case, rng):
+    placed, gradients = check_whole_mesh(case, rng, cpu_mesh(AxisType.Explicit))
+    live = [x for x in placed[1:] if x.dtype.kind in "fc"]
+    assert list(map(jax.typeof, gradients)) == list(map(jax.typeof, live))
+
+
+@over(CASES)
+def test_vmap_over_an_explicit_axis_and_eager_calls(case, rng):
+    mesh = cpu_mesh(AxisType.Explicit)
+    args = case.operands(rng, SHAPE)
+    placed = place(mesh, args, specs(case, (None, *args))[0][1:])
+    axes = [None if i in case.whole else 0 for i in range(len(args))]
+    assert_close(case(*placed), case.expected(*args))
+    with jax.set_mesh(mesh):
+        result = jax.jit(jax.vmap(case, axes))(*placed)
+    assert_close(result, case.expected(*args))
+    assert all(leaf.sharding.spec.partitions[:2] == ("x", "y") for leaf in jax.tree.leaves(result))
+
+
+@over(CASES)
+def test_shard_map(case, rng):
+    args, expected = problem(case, rng, SHAPE)
+    mesh = cpu_mesh(AxisType.Auto)
+    in_specs, out_specs = specs(case, args)
+    mapped = functools.partial(jax.shard_map, value_and_vjp(case), mesh=mesh, in_specs=in_specs)
+    placed = place(mesh, args, in_specs)
+    assert_close(jax.jit(mapped(out_specs=out_specs))(*placed), expected)
+    with pytest.raises(ValueError, match="out_specs"):
+        jax.eval_shape(mapped(out_specs=(P("x"), out_specs[1])), *placed)
+
+
+@over(KERNEL_CASES)
+def test_a_kernel_is_refused_under_automatic_sharding(case, rng):
+    args = case.operands(rng, SHAPE)
+    placed = place(cpu_mesh(AxisType.Auto), args, specs(case, (None, *args))[0][1:])
+    with pytest.raises(ValueError, match="cannot split a kernel across devices"):
+        jax.jit(case)(*placed)
+
+
+@over(KERNEL_CASES + [case for case in on_routes("auto") if "gather" in case.name])
+@pytest.mark.parametrize("manual", [False, True])
+def test_kernels_lower_for_each_shard_of_a_cuda_mesh(case, rng, manual):
+    args, _ = problem(case, rng, SHAPE)
+    mesh = AbstractMesh((4, 2), ("x", "y"), (AxisType.Explicit,) * 2)
+    in_specs, out_specs = specs(case, args)
+    function = value_and_vjp(case)
+    if manual:
+        function = jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
+    types = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+        for x, spec in zip(args, in_specs)
+    ]
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = jax.jit(function).trace(*types).lower(lowering_platforms=("cuda",)).as_text()
+    assert "@mosaic_gpu" in text
+    assert "manual_computation" in text
+    assert "all_gather" not in text
+    assert "stablehlo.scatter" not in text
+
+
+@over(KERNEL_CASES)
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_mesh_of_one_default_device(case, rng, manual):
+    args, expected = problem(case, rng, SHAPE)
+    mesh = jax.make_mesh((1, 1), ("x", "y"), (AxisType.Explicit,) * 2, devices=jax.devices()[:1])
+    in_specs, out_specs = specs(case, args)
+    function = value_and_vjp(case)
+    if manual:
+        function = jax.shard_map(function, in_specs=in_specs, out_specs=out_specs)
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(function)(*place(mesh, args, in_specs)), expected)
+
+
+@pytest.mark.parametrize("kinds", [(AxisType.Explicit,) * 2, (AxisType.Explicit, AxisType.Auto)])
+def test_operands_with_different_shardings_broadcast(rng, kinds):
+    mesh = jax.make_mesh((4, 2), ("x", "y"), kinds, devices=jax.devices("cpu"))
+    r, t = rng.normal(size=(8, 1)).astype("f4"), rng.normal(size=6).astype("f4")
+    loss = jax.value_and_grad(lambda r, t: jaxops.polar(r, t).imag.sum(), (0, 1))
+    with jax.set_mesh(mesh):
+        value, gradients = jax.jit(loss)(*place(mesh, (r, t), (P("x"), P("y"))))
+    r, t = r.astype("f8"), t.astype("f8")
+    expected = (r * np.sin(t)).sum(), (np.full((8, 1), np.sin(t).sum()), r.sum() * np.cos(t))
+    assert_close((value, gradients), expected)
+
+
+LAYOUTS = {
+    "indices": (P(), P("x"), P("x")),
+    "indices-and-columns": (P(None, "y"), P("x"), P("x", "y")),
+    "columns": (P(None, "y"), P(), P(None, "y")),
+    "rows": (P("x"), P(), P()),
+    "rows-and-indices": (P("x"), P("y"), P("y")),
+    "rows-and-indices-on-one-axis": (P("x"), P("x"), P("x")),
+    "rows-on-both-axes": (P(("x", "y")), P("x"), P("x")),
+    "columns-and-indices-on-one-axis": (P(None, "x"), P("x"), P("x")),
+    "result-alone": (P(), P(), P("x")),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("size, count", [(16, 128), (128, 16)])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
+def test_gather_moves_no_more_data_than_take(rng, layout, size, count, kind):
+    x, ct = (rng.normal(size=(rows, 16)).astype("f4") for rows in (size, count))
+    indices = rng.integers(-size, size + 4, count).astype("i4")
+    padded, gradient = np.pad(x, [(0, 4), (0, 0)]), np.zeros((size + 4, 16))
+    np.add.at(gradient, np.where(indices < 0, indices + size, indices), ct)
+    expected = padded[np.where(indices < 0, indices + size, indices)], gradient[:size]
+
+    mesh = cpu_mesh(kind)
+    out = {"out_sharding": layout[2]} if kind == AxisType.Explicit else {}
+    forms = (
+        lambda x, i: jaxops.gather(x, i, fill_value=0, **out),
+        lambda x, i: x.at[i].get(mode="fill", fill_value=0, **out),
+    )
+    placed = place(mesh, (x, indices, ct), layout)
+
+    def forward(form, x, i, _):
+        return form(x, i)
+
+    def backward(form, x, i, ct):
+        return jax.vjp(lambda x: form(x, i), x)[1](ct)[0]
+
+    with jax.set_mesh(mesh):
+        for direction, spec, answer in zip((forward, backward), layout[::-2], expected):
+            ours, take = (
+                jax.jit(functools.partial(direction, f), out_shardings=spec) for f in forms
+            )
+            assert_close(ours(*placed), answer)
+            moved = [sum(n for _, n in collectives(f, *placed)) for f in (ours, take)]
+            assert moved[0] <= moved[1]
+
+
+def test_halves_are_rounded_once_after_the_sum_over_devices(route):
+    """Each of the four partial sums, 257, would round to 256."""
+    mesh = cpu_mesh(AxisType.Explicit)
+    ct = np.tile(np.array([256, 1], jnp.bfloat16), 4)
+    ct[-2] = 0
+    x, indices, ct = place(
+        mesh, (np.zeros(2, jnp.bfloat16), np.zeros(8, "i4"), ct), (P(), P("x"), P("x"))
+    )
+    with jax.set_mesh(mesh):
+        _, vjp = jax.vjp(lambda x: jaxops.gather(x, indices, implementation=route), x)
+        np.testing.assert_array_equal(np.asarray(vjp(ct)[0], "f4"), [772, 0])
+
+
+def test_an_ambiguous_gather_asks_for_out_sharding():
+    mesh = cpu_mesh(AxisType.Explicit)
+    x, indices = place(mesh, (np.zeros((8, 2), "f4"), np.zeros(4, "i4")), (P("x"), P()))
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="gather: pass out_sharding"):
+        jaxops.gather(x, indices)
