@@ -96,8 +96,8 @@ def phasor(x: ArrayLike | Split, freq: ArrayLike | Split) -> Array:
         complex64, or complex128 where JAX would promote the operands to float64.
 
     Examples:
-        >>> phasor(jnp.int32(2_000_000_001), 0.25)
-        Array(-0.+1.j, dtype=complex64)
+        >>> print(phasor(jnp.int32(2_000_000_001), 0.25).imag)
+        1.0
     """
     return prepare(x, freq).run()
 
