@@ -1,4 +1,4 @@
-"""Two-phase calls: aclnn's GetWorkspaceSize then execute, Arm Compute Library's validate then run."""
+"""Two-phase calls, as in aclnn (GetWorkspaceSize, execute) and Arm Compute Library."""
 
 import dataclasses
 import enum
@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxops._errors import MissingOperandError
 from jaxops._operands import Call
@@ -76,6 +78,14 @@ def _check_out(name: str, out: Any, result: Any) -> None:
         raise TypeError(message)
 
 
+def _split_double(x: Any) -> Any:
+    """A float64 spec as what `phasor` makes of such an array when x64 is off."""
+    if isinstance(x, jax.ShapeDtypeStruct) and x.dtype == np.float64 and not jax.enable_x64.value:
+        part = x.update(dtype=np.float32)
+        return phasor.Split(part, part)
+    return x
+
+
 def _trace(
     op: Any, args: tuple, kwargs: dict[str, Any], out: Any, strict: bool
 ) -> tuple[Call, Any]:
@@ -87,6 +97,8 @@ def _trace(
         kind = MissingOperandError if str(error).startswith("missing") else TypeError
         raise kind(f"{name}: {error}.") from None
     call = _OPS[op][0](*args, **kwargs)
+    if op is phasor.phasor:
+        call = call._replace(operands=tuple(map(_split_double, call.operands)))
     traced = call.function.trace(call.options, *call.operands)
     if strict and name in CONTRACTS:
         CONTRACTS[name](traced.out_info, *args, **kwargs)
@@ -119,12 +131,14 @@ def validate(
         >>> validate(polar, x, x).ok
         True
         >>> status = validate(polar, x, x, strict=True)
-        >>> status.code, status.message
-        (<StatusCode.INVALID_ARGUMENT: 161002>, 'polar: with strict=True, abs must be float32; got float16.')
+        >>> status.code
+        <StatusCode.INVALID_ARGUMENT: 161002>
+        >>> status.message
+        'polar: with strict=True, abs must be float32; got float16.'
     """
     _check_op("validate", op)
     try:
-        call, traced = _trace(op, args, kwargs, out, strict)
+        _, traced = _trace(op, args, kwargs, out, strict)
         if kwargs.get("implementation") == "pallas":
             traced.lower()  # Whether a kernel can serve depends on the platform.
     except MissingOperandError as error:
@@ -153,8 +167,46 @@ class Plan:
         return self._run(*operands, **named_operands)
 
 
+def _integers_as(values: Any, planned: Any) -> np.ndarray:
+    """Integers from the host in the planned dtype, if it holds them."""
+    values = np.asarray(values)
+    info = jnp.iinfo(planned.dtype)
+    fits = values.size == 0 or info.min <= int(values.min()) <= int(values.max()) <= info.max
+    return values.astype(planned.dtype) if fits else values
+
+
+def _conform(op: Any, arguments: dict[str, Any], operands: tuple, planned: tuple) -> tuple:
+    """The operands in the planned form, where the first phase has more than one for a value."""
+    if op is gather.gather:
+        x, indices = operands
+        if isinstance(indices, np.ndarray) and not hasattr(arguments["indices"], "dtype"):
+            return x, _integers_as(indices, planned[1])
+    elif op is exp.exp:  # A count from the host is a list, with an index for each axis.
+        x, count, dst = operands
+        if isinstance(count, jax.Array) and isinstance(planned[1], list):
+            clamped = min(max(int(count), 0), np.size(x))
+            return exp.prepare(**arguments | {"count": clamped}).operands
+        if isinstance(count, list) and hasattr(planned[1], "dtype"):
+            return x, _integers_as(arguments["count"], planned[1]), dst
+    elif op is phasor.phasor:  # Integers from the host are split only if they need it.
+        return tuple(
+            phasor._split_on_host("phasor", "an operand", x)
+            if isinstance(form, phasor.Split) and isinstance(x, int | np.ndarray | np.generic)
+            else x
+            for x, form in zip(operands, planned)
+        )
+    return operands
+
+
 def _run(
-    op: Any, fixed: dict[str, Any], options: Any, compiled: Any, /, *args: Any, **kwargs: Any
+    op: Any,
+    fixed: dict[str, Any],
+    options: Any,
+    compiled: Any,
+    planned: tuple,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     prepare, names = _OPS[op]
     if len(args) > len(names) or not kwargs.keys() <= set(names[len(args) :]):
@@ -162,11 +214,13 @@ def _run(
             f"{op.__name__}: a plan takes only the operands {', '.join(names)}; got {len(args)} by "
             f"position and {sorted(kwargs)} by name. Its options are fixed."
         )
-    call = prepare(**fixed | dict(zip(names, args)) | kwargs)
-    if call.options != options or any(isinstance(x, jax.ShapeDtypeStruct) for x in call.operands):
+    arguments = fixed | dict(zip(names, args)) | kwargs
+    call = prepare(**arguments)
+    specs = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(call.operands))
+    if call.options != options or specs:
         raise TypeError(f"{op.__name__}: a plan takes arrays of the planned shapes and dtypes.")
     try:
-        return compiled(*call.operands)
+        return compiled(*_conform(op, arguments, call.operands, planned))
     except TypeError as error:
         raise TypeError(
             f"{op.__name__}: the operands differ from the planned ones. {error}"
@@ -203,5 +257,5 @@ def plan(
         out=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), traced.out_info),
         workspace_size=compiled.memory_analysis().temp_size_in_bytes,
         implementation="pallas" if KERNEL_SCOPE in lowered.as_text(debug_info=True) else "xla",
-        _run=functools.partial(_run, op, fixed, call.options, compiled),
+        _run=functools.partial(_run, op, fixed, call.options, compiled, lowered.args_info[0]),
     )

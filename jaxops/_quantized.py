@@ -14,6 +14,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._operands import check_dtype, check_real, operand
 
 
+def _real_number(value: Any) -> float:
+    """`float`, without its reading of strings, complex numbers and arrays of one element."""
+    if isinstance(value, str | bytes) or np.ndim(value) or np.iscomplexobj(value):
+        raise TypeError
+    return float(value)
+
+
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quantized:
@@ -40,10 +47,10 @@ class Quantized:
 
     def __post_init__(self) -> None:
         values = operand("Quantized", "values", self.values)
-        spec = jax.ShapeDtypeStruct((), np.result_type(getattr(values, "dtype", values)))
+        spec = values if hasattr(values, "dtype") else np.asarray(values)
         check_dtype("Quantized", "values", spec, "uint8 or int8", np.uint8, np.int8)
         try:
-            scale, zero_point = float(self.scale), operator.index(self.zero_point)
+            scale, zero_point = _real_number(self.scale), operator.index(self.zero_point)
         except TypeError:
             raise TypeError(
                 "Quantized: scale must be a number and zero_point an integer, and neither may be "
@@ -68,7 +75,10 @@ class Quantized:
         Values out of range saturate, and NaN becomes the zero point.
         """
         checked = cls(np.zeros((), dtype), scale, zero_point)  # type: ignore[arg-type]
-        real = jnp.asarray(operand("Quantized.from_float", "x", x))
+        x = operand("Quantized.from_float", "x", x)
+        if isinstance(x, int) or (isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu"):
+            x = np.asarray(x, np.float64)  # With x64 off, JAX would wrap a wide integer.
+        real = jnp.asarray(x)
         check_real("Quantized.from_float", "x", real)
         real = real if real.dtype == np.float64 else real.astype(np.float32)
         # The barrier keeps the division: XLA's product with 1/scale would move the ties.

@@ -45,6 +45,13 @@ def _dimension(value: Any) -> Any:
     return size
 
 
+def _integer(method: str, name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"Shape.{method}: the {name} must be an integer; got {value!r}.") from None
+
+
 class Shape(tuple):
     """An immutable, hashable shape, after onert's ``ir::Shape``.
 
@@ -84,7 +91,8 @@ class Shape(tuple):
     @classmethod
     def of_rank(cls, rank: int) -> "Shape":
         """The shape of `rank` zeros."""
-        if operator.index(rank) < 0:
+        rank = _integer("of_rank", "rank", rank)
+        if rank < 0:
             raise ValueError(f"Shape.of_rank: the rank must be 0 or more; got {rank}.")
         return cls((0,) * rank)
 
@@ -110,12 +118,12 @@ class Shape(tuple):
         return math.prod(self)
 
     def _check_index(self, method: str, i: int) -> None:
-        if not 0 <= operator.index(i) < self.rank:
+        if not 0 <= _integer(method, "index", i) < self.rank:
             raise IndexError(f"Shape.{method}: index {i} is outside [0, {self.rank}) for {self}.")
 
     def dim(self, i: int) -> Any:
         """Dimension `i`, counted from the outermost. ``dim(0)`` is 1 at rank 0."""
-        if not self and i == 0:
+        if not self and _integer("dim", "index", i) == 0:
             return 1
         self._check_index("dim", i)
         return self[i]
@@ -123,7 +131,7 @@ class Shape(tuple):
     def with_dim(self, i: int, d: Any) -> "Shape":
         """This shape with dimension `i` set to `d`."""
         self._check_index("with_dim", i)
-        return Shape((*self[:i], d, *self[i + 1 :]))
+        return Shape((*self[:i], d, *self[i:][1:]))
 
     def prepend(self, d: Any) -> "Shape":
         """This shape with a new outermost dimension."""
@@ -135,6 +143,7 @@ class Shape(tuple):
 
     def extend_rank(self, rank: int) -> "Shape":
         """This shape with as many leading ones as bring it to `rank`."""
+        rank = _integer("extend_rank", "rank", rank)
         if rank < self.rank:
             raise ValueError(
                 f"Shape.extend_rank: the rank must be {self.rank} or more for {self}; got {rank}."

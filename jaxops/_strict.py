@@ -11,15 +11,15 @@ from jaxops._quantized import Quantized
 
 def _dtype(op: str, name: str, x: Any, *accepted: str) -> None:
     # The dtype as given: the device would get a float64 that JAX quietly rounds.
-    dtype = np.dtype(x.dtype) if hasattr(x, "dtype") else jax.typeof(x).dtype
+    dtype = x.dtype if hasattr(x, "dtype") else jax.typeof(x).dtype
     if dtype.name not in accepted:
         raise TypeError(
             f"{op}: with strict=True, {name} must be {' or '.join(accepted)}; got {dtype}."
         )
 
 
-def _rank(op: str, name: str, x: Any, limit: int) -> None:
-    if (rank := len(np.shape(x))) > limit:
+def _rank(op: str, name: str, rank: int, limit: int) -> None:
+    if rank > limit:
         raise ValueError(
             f"{op}: with strict=True, the rank of {name} must be at most {limit}; got {rank}."
         )
@@ -33,7 +33,7 @@ def _polar(result: Any, abs: Any, angle: Any, **_: Any) -> None:
             "polar: with strict=True, abs and angle must have equal shapes; "
             f"got {np.shape(abs)} and {np.shape(angle)}."
         )
-    _rank("polar", "the operands", result, 8)
+    _rank("polar", "the operands", result.ndim, 8)
 
 
 def _exp(result: Any, x: Any, **_: Any) -> None:
@@ -53,9 +53,10 @@ def _gather(result: Any, x: Any, indices: Any, *args: Any, **_: Any) -> None:
     )
     if hasattr(indices, "dtype"):  # Python's integers have no dtype to hold against them.
         _dtype("gather", "indices", indices, "int32")
-    _rank("gather", "x", x, 4)
-    _rank("gather", "indices", indices, 3)
-    _rank("gather", "the result", result, 4)
+    data, gathered = len(np.shape(x)), len(result.shape)
+    _rank("gather", "x", data, 4)
+    _rank("gather", "indices", gathered - data + 1, 3)
+    _rank("gather", "the result", gathered, 4)
 
 
 CONTRACTS: dict[str, Callable[..., None]] = {

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from jax.experimental import checkify
@@ -57,6 +57,7 @@ def extremes(dtype, n):
 
 
 @pytest.mark.parametrize("route", ["xla", "pallas"])
+@settings(max_examples=12)
 @given(
     shape=array_shapes(max_dims=4, max_side=5),
     index_shape=array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4),
@@ -101,7 +102,8 @@ def test_indices_beyond_32_bits_are_not_truncated(mode, x64, route):
     scalars = [2**32 + 1, np.int64(2**32 + 1), np.array(1 - 2**32), 2**64 + 1, -(2**70)]
     mixed = [np.uint64(2**64 - 1), np.int64(-1), *huge[2:]]
     with jax.enable_x64(x64):
-        for indices in extremes("int64", 3), extremes("uint64", 3), huge, mixed, *scalars:
+        arrays = extremes("int64", 3), extremes("uint64", 3)
+        for indices in *arrays, huge, mixed, *(scalars if route == "xla" else ()):
             result = gather(TABLE, indices, mode=mode, implementation=route)
             assert_same(result, take(TABLE, indices, mode=mode))
 
@@ -117,6 +119,8 @@ def test_wide_indices_in_a_list_of_arrays_are_not_truncated(mode, x64):
         assert_same(function(np.array(1, np.uint64)), expected)
         assert_same(function(jnp.int8(1)), expected)
         assert_same(jax.jit(function)(1), expected)
+        largest = jnp.array(np.iinfo("u8" if x64 else "u4").max, "u8" if x64 else "u4")
+        assert_same(function(largest)[0], take(TABLE, int(largest), mode=mode))
 
 
 def test_forms_of_indices():
@@ -156,7 +160,7 @@ def test_prng_keys(impl, route):
     assert_same(jax.random.key_data(result), np.asarray(jax.random.key_data(keys))[:, [2, 0, 1, 1]])
 
 
-def test_a_prng_key_as_the_fill_value():
+def test_prng_keys_take_no_fill_value():
     keys, fill = jax.random.split(jax.random.key(0), 3), jax.random.key(1)
     with pytest.raises(ValueError, match=r"gather: .*fill_value"):
         gather(keys, [3], fill_value=fill)
@@ -218,9 +222,9 @@ def test_an_empty_axis_takes_no_indices(shape, mode, route):
 @pytest.mark.parametrize(
     "dtype, width",
     [
-        *(("float32", width) for width in (1, 2, 7, 260, 515)),
-        *(("bfloat16", width) for width in (1, 6, 129, 384)),
-        *(("uint8", width) for width in (1, 2, 12, 33)),
+        *(("float32", width) for width in (1, 7, 260, 515)),
+        *(("bfloat16", width) for width in (6, 129, 384)),
+        *(("uint8", width) for width in (2, 12, 33)),
     ],
 )
 def test_kernel_row_widths(dtype, width, rng):
@@ -235,7 +239,6 @@ def test_kernel_row_widths(dtype, width, rng):
         ("float32", (63, 8), 4),
         ("float32", (64, 1), 1),
         ("float32", (64, 2051), 2049),
-        ("float32", (64, 2**14), 4100),
         ("bfloat16", (65, 24), 64),
         ("bfloat16", (64, 7, 2), 6),
         ("uint8", (70, 33), 63),

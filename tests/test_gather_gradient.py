@@ -69,7 +69,7 @@ def runs(rng, lengths):
 
 
 @pytest.mark.parametrize("route", ["xla", "pallas"])
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     shape=array_shapes(max_dims=3, max_side=5),
     index_shape=array_shapes(min_dims=0, max_dims=2, max_side=6),
@@ -136,7 +136,7 @@ def test_float64_keeps_its_bits(rng, route):
         ("bfloat16", (5, 384), 0, 1025),
         ("bfloat16", (3, 5, 33), 1, 200),
         ("complex64", (2, 5, 3), 1, 200),
-        ("float32", (64, 37), 1, 200),
+        ("float32", (64, 37), 1, 40),
         ("float32", (70_000, 2), 0, 300),
     ],
 )

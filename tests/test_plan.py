@@ -213,6 +213,7 @@ def test_a_call_neither_traces_nor_compiles():
         (plan(exp, x, count=1), (x, count)),
         (plan(exp, x, count=count), (x, 3)),
         (plan(phasor, x, 0.1), (x, 0.2)),
+        (plan(phasor, 2**40, x), (3, x)),
         (plan(gather, x, on_host), (x, list(range(17)))),
         (plan(gather, x, spec("int16", 17), mode="raise"), (x, indices)),
     ]
@@ -292,6 +293,21 @@ def test_a_plan_of_phasor_made_from_a_spec_takes_what_the_spec_describes(x64):
     with jax.enable_x64(x64):
         result = plan(phasor, spec("int64", 3), spec("float64", 3))(n, freq)
     assert_close(result, np.exp(2j * np.pi * freq * n))
+
+
+def test_a_plan_of_phasor_made_for_wide_integers_takes_small_ones():
+    n, freq = np.array([2**40 + 1, -3]), 0.125
+    planned = plan(phasor, n, freq)
+    for values in n, np.array([5, 2**30 + 2]):
+        assert_close(planned(values, freq), np.exp(2j * np.pi * (values % 8) * freq))
+
+
+def test_a_list_is_not_wrapped_into_the_planned_dtype():
+    planned = plan(gather, F32, spec("uint8", 1))
+    np.testing.assert_array_equal(planned(X, [2]), [2])
+    for indices in [257], [-1]:
+        with pytest.raises(TypeError, match="gather: the operands differ from the planned ones"):
+            planned(X, indices)
 
 
 def test_bad_calls_of_a_plan():

@@ -36,7 +36,9 @@ def test_ties_go_away_from_zero(scale):
     x = ((steps + 0.5) * scale).astype(np.float32)
     expected = (np.where(steps < 0, steps, steps + 1) + 128).astype(np.uint8)
     assert_quantized(Quantized.from_float(x, scale, 128), expected, scale, 128)
-    assert_quantized(jax.jit(lambda x: Quantized.from_float(x, scale, 128))(x), expected, scale, 128)
+    assert_quantized(
+        jax.jit(lambda x: Quantized.from_float(x, scale, 128))(x), expected, scale, 128
+    )
 
 
 @KINDS

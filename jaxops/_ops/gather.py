@@ -1,6 +1,7 @@
 """gather: its arguments and their checks. The primitives are in `jaxops._ops.gather_scatter`."""
 
 import operator
+import sys
 from typing import Any, Literal, NamedTuple, overload
 
 import jax
@@ -12,13 +13,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxops._errors import check_option
+from jaxops._math.indexing import positions
 from jaxops._operands import Call, Implementation, check_dtype, operand, route, traced
 from jaxops._ops.gather_scatter import Fill, gather_p
 from jaxops._primitive import bind
 from jaxops._quantized import Quantized
 
 Mode = Literal["fill", "clip", "wrap", "raise"]
-Indices = ArrayLike | list | tuple
+Indices = ArrayLike | list | tuple | range
 OutSharding = NamedSharding | PartitionSpec | None
 
 
@@ -76,6 +78,7 @@ def gather(
             check, which needs `jax.experimental.checkify.checkify` around the function.
         fill_value: a constant. The default is NaN for floats, the most negative value for signed
             integers, the largest for unsigned ones, True for bool, and a `Quantized`'s zero point.
+            PRNG keys take only the default, whose bits are all set.
         deterministic: False lets the gradient use atomics where they are faster.
         out_sharding: the result's sharding on an explicit mesh. It is needed if `axis` is sharded,
             or if `x` and `indices` are sharded over the same mesh axis.
@@ -131,15 +134,10 @@ def prepare(
         raise ValueError(f"gather: deterministic must be True or False; got {deterministic!r}.")
     shape = getattr(x, "shape", ())
     axis = _axis(axis, len(shape))
-    indices = _indices(indices)
-    if mode == "raise":
-        _check_range(indices, shape[axis], axis)
-        mode = "fill"
-    if isinstance(indices, np.ndarray):
-        indices = _narrow(indices, shape[axis], mode)
+    indices = _indices(indices, shape[axis], axis, mode)
     options = _Options(
         axis,
-        mode,
+        "fill" if mode == "raise" else mode,
         None if fill_value is None else _fill(fill_value, x),
         bool(deterministic),
         None if out_sharding is None else _sharding(out_sharding),
@@ -161,33 +159,59 @@ def _axis(axis: Any, rank: int) -> int:
     return axis % rank
 
 
-def _indices(indices: Any) -> Any:
-    """Indices as a JAX array, a spec, or a NumPy array, which may hold Python's integers."""
-    if isinstance(indices, range):
-        indices = list(indices)
-    if isinstance(indices, list | tuple | int) and not isinstance(indices, bool):
-        leaves = jax.tree.leaves(indices, is_leaf=lambda leaf: leaf is None)
-        if all(isinstance(i, int | np.integer) and not isinstance(i, bool) for i in leaves):
-            # As objects, since NumPy makes floats of some mixes of large integers.
-            values = np.array(indices, dtype=object)
-            if values.size != len(leaves) or any(isinstance(i, list | tuple) for i in values.flat):
-                raise ValueError("gather: nested lists of indices must have equal lengths.")
-            return values
-        leaves = [operand("gather", "each index", leaf) for leaf in leaves]
-        on_device = any(isinstance(leaf, Array) for leaf in leaves)
-        indices = jnp.asarray(indices) if on_device else np.asarray(indices)
-    indices = jnp.asarray(indices) if export.is_symbolic_dim(indices) else indices
-    indices = operand("gather", "indices", indices)
-    if not isinstance(indices, Array | jax.ShapeDtypeStruct):
-        indices = np.asarray(indices)
-    if indices.dtype.kind not in "iu":
-        check_dtype("gather", "indices", indices, "integers", jnp.integer)
-    return indices
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _indices(indices: Any, size: Any, axis: int, mode: str, name: str = "indices") -> Any:
+    """Checked indices as a JAX array, a spec, or a NumPy array that JAX will not truncate."""
+    if isinstance(indices, list | tuple | range):
+        if not all(map(_is_integer, indices)):
+            return _stack(
+                [_indices(i, size, axis, mode, "each index") for i in indices], size, mode
+            )
+        # As objects, since NumPy makes floats of some mixes of large integers.
+        indices = np.array([int(i) for i in indices], dtype=object)
+    elif _is_integer(indices) and isinstance(indices, int):
+        indices = np.array(indices, dtype=object)
+    else:
+        indices = jnp.asarray(indices) if export.is_symbolic_dim(indices) else indices
+        indices = operand("gather", name, indices)
+        if not isinstance(indices, Array | jax.ShapeDtypeStruct):
+            indices = np.asarray(indices)
+        if getattr(indices.dtype, "kind", None) not in ("i", "u"):
+            check_dtype("gather", "indices", indices, "integers", jnp.integer)
+    if mode == "raise":
+        _check_range(indices, size, axis)
+    return _narrow(indices, size, mode) if isinstance(indices, np.ndarray) else indices
+
+
+def _stack(items: list[Any], size: Any, mode: str) -> Any:
+    """The items of a list as one array. Promotion would wrap or round some mixes of dtypes."""
+    if any(isinstance(item, jax.ShapeDtypeStruct) for item in items):
+        raise TypeError("gather: each index must be an array or an integer; got a spec in a list.")
+    if len({item.shape for item in items}) > 1:
+        raise ValueError("gather: nested lists of indices must have equal lengths.")
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
+
+    def signed(item: Any) -> Any:
+        if isinstance(item, np.ndarray):
+            return item if item.dtype == dtype else _narrow(item.astype(object), size, mode)
+        if item.dtype == f"u{dtype.itemsize}":
+            item = positions(item, size, "fill" if mode == "raise" else mode)
+        return item.astype(dtype)
+
+    on_device = any(isinstance(item, Array) for item in items)
+    return (jnp if on_device else np).stack([signed(item) for item in items])
 
 
 def _check_range(indices: Any, size: Any, axis: int) -> None:
-    if isinstance(indices, jax.ShapeDtypeStruct) or indices.size == 0:
+    # An empty axis is an error of shape, which the primitive reports in every mode.
+    if isinstance(indices, jax.ShapeDtypeStruct) or indices.size == 0 or size == 0:
         return
+    concrete = isinstance(indices, Array) and not isinstance(indices, jax.core.Tracer)
+    if concrete and indices.is_fully_addressable:
+        indices = np.asarray(indices)  # A check on the device would compile, in a plan's call too.
     message = f"gather: index {{}} is out of range for axis {axis}, whose size is {{}}."
     if isinstance(indices, np.ndarray) and not export.is_symbolic_dim(size):
         outside = indices[np.asarray((indices < -size) | (indices >= size))]
@@ -226,15 +250,21 @@ def _narrow(indices: np.ndarray, size: Any, mode: str) -> np.ndarray:
     return np.asarray(narrowed, dtype)
 
 
+def _is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def _fill(value: Any, x: Any) -> Fill:
-    dtype = x.dtype if isinstance(x, Quantized) else jnp.result_type(x)
+    dtype = x.dtype if isinstance(x, Quantized) or _is_key(x) else jnp.result_type(x)
+    if _is_key(x) or _is_key(value):
+        raise ValueError(f"gather: PRNG keys have no fill_value; got {value!r} for {dtype} data.")
     if isinstance(value, jax.core.Tracer) or np.ndim(value):
         raise ValueError(f"gather: fill_value must be a scalar that is not traced; got {value!r}.")
     number = np.asarray(value).item()
     if jnp.issubdtype(dtype, jnp.inexact):
-        fits = isinstance(number, int | float) or (
-            isinstance(number, complex) and dtype.kind == "c"
-        )
+        if isinstance(number, int) and abs(number) <= sys.float_info.max:
+            number = float(number)
+        fits = isinstance(number, float) or (isinstance(number, complex) and dtype.kind == "c")
     elif jnp.issubdtype(dtype, jnp.integer):
         info = jnp.iinfo(dtype)
         fits = (
@@ -279,7 +309,7 @@ def _gather(options: _Options, x: Any, indices: Array) -> Any:
     if isinstance(x, Quantized):
         options = options._replace(fill=options.fill or Fill.of(x.zero_point, x.dtype))
         return jax.tree.map(lambda values: _gather(options, values, indices), x)
-    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+    if _is_key(x):
         data = _gather(options, jax.random.key_data(x), indices)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     params = options._replace(fill=options.fill or _default_fill(x))._asdict()
