@@ -78,12 +78,15 @@ def _check_out(name: str, out: Any, result: Any) -> None:
         raise TypeError(message)
 
 
-def _split_double(x: Any) -> Any:
-    """A float64 spec as what `phasor` makes of such an array when x64 is off."""
-    if isinstance(x, jax.ShapeDtypeStruct) and x.dtype == np.float64 and not jax.enable_x64.value:
-        part = x.update(dtype=np.float32)
-        return phasor.Split(part, part)
-    return x
+def _narrow_spec(op: Any, x: Any) -> Any:
+    """With x64 off, a 64-bit spec as what the op makes of such a NumPy array."""
+    if not isinstance(x, jax.ShapeDtypeStruct):
+        return x
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+    if dtype == x.dtype:
+        return x
+    narrow = x.update(dtype=dtype)
+    return phasor.Split(narrow, narrow) if op is phasor.phasor and dtype == np.float32 else narrow
 
 
 def _trace(
@@ -97,9 +100,8 @@ def _trace(
         kind = MissingOperandError if str(error).startswith("missing") else TypeError
         raise kind(f"{name}: {error}.") from None
     call = _OPS[op][0](*args, **kwargs)
-    if op is phasor.phasor:
-        call = call._replace(operands=tuple(map(_split_double, call.operands)))
-    traced = call.function.trace(call.options, *call.operands)
+    operands = jax.tree.map(functools.partial(_narrow_spec, op), call.operands)
+    traced = call.function.trace(call.options, *operands)
     if strict and name in CONTRACTS:
         CONTRACTS[name](traced.out_info, *args, **kwargs)
     if out is not None:
@@ -185,7 +187,7 @@ def _conform(op: Any, arguments: dict[str, Any], operands: tuple, planned: tuple
         x, count, dst = operands
         if isinstance(count, jax.Array) and isinstance(planned[1], list):
             clamped = min(max(int(count), 0), np.size(x))
-            return exp.prepare(**arguments | {"count": clamped}).operands
+            return exp.prepare(x, count=clamped, dst=dst).operands
         if isinstance(count, list) and hasattr(planned[1], "dtype"):
             return x, _integers_as(arguments["count"], planned[1]), dst
     elif op is phasor.phasor:  # Integers from the host are split only if they need it.

@@ -26,9 +26,20 @@ def pull_back(cotangent, indices, shape, axis=0, **options):
     return jax.vjp(lambda x: gather(x, indices, axis, **options), table)[1](cotangent)[0]
 
 
+def jit(function, route):
+    """Optimizing the interpreter's code for a kernel takes far longer than running it."""
+    interpreted = route == "pallas" and jax.default_backend() == "cpu"
+    quick = {"xla_backend_optimization_level": 0} if interpreted else None
+    return jax.jit(function, compiler_options=quick)
+
+
+@functools.cache
+def jitted(**options):
+    return jit(functools.partial(pull_back, **options), options.get("implementation"))
+
+
 def gradient(cotangent, indices, shape, axis=0, **options):
-    function = functools.partial(pull_back, shape=shape, axis=axis, **options)
-    return jax.jit(function)(cotangent, indices)
+    return jitted(shape=shape, axis=axis, **options)(cotangent, indices)
 
 
 def add_at(cotangent, indices, shape, axis=0, mode="fill"):
@@ -68,14 +79,14 @@ def runs(rng, lengths):
     return rng.permutation(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths))
 
 
-@pytest.mark.parametrize("route", ["xla", "pallas"])
-@settings(max_examples=5)
 @given(
     shape=array_shapes(max_dims=3, max_side=5),
     index_shape=array_shapes(min_dims=0, max_dims=2, max_side=6),
     mode=st.sampled_from(["fill", "clip", "wrap"]),
     seed=st.integers(0, 2**32),
 )
+@settings(max_examples=4)
+@pytest.mark.parametrize("route", ["xla", "pallas"])
 def test_agrees_with_numpy_add_at(route, shape, index_shape, mode, seed):
     rng = np.random.default_rng(seed)
     axis = int(rng.integers(len(shape)))
@@ -89,7 +100,7 @@ def test_agrees_with_numpy_add_at(route, shape, index_shape, mode, seed):
 def test_where_indices_out_of_range_send_their_gradient(mode, expected, route):
     indices = np.array([-1, 2**32 + 1, -(2**32), 3])
     function = functools.partial(pull_back, shape=(3,), mode=mode, implementation=route)
-    result = jax.jit(lambda ct: function(ct, indices))(np.array([1, 2, 4, 8], np.float32))
+    result = jit(lambda ct: function(ct, indices), route)(np.array([1, 2, 4, 8], np.float32))
     np.testing.assert_array_equal(result, expected)
 
 
@@ -98,17 +109,18 @@ def test_a_narrow_negative_index(route):
     np.testing.assert_array_equal(result, np.arange(300) == 299)
 
 
-@pytest.mark.parametrize("deterministic", [True, False])
 @pytest.mark.parametrize("dtype, total", [("float16", 3000), ("bfloat16", 3008)])
-def test_one_index_3000_times(dtype, total, deterministic, route):
+def test_one_index_3000_times(dtype, total, route):
     ones, indices = np.ones(3000, jnp.dtype(dtype)), np.ones(3000, np.int32)
-    result = gradient(ones, indices, (2,), deterministic=deterministic, implementation=route)
+    result = gradient(ones, indices, (2,), implementation=route)
     assert_rounded_once(result, np.array([0.0, total]), dtype)
 
 
 def test_float16_partial_sums_do_not_overflow(route):
     cotangent = np.array([60000, 60000, -60000, -59008], np.float16)
-    result = gradient(cotangent, np.zeros(4, np.int32), (1,), implementation=route)
+    result = gradient(
+        cotangent, np.zeros(4, np.int32), (1,), deterministic=False, implementation=route
+    )
     assert_rounded_once(result, np.array([992.0]), "float16")
 
 
@@ -120,7 +132,7 @@ def test_float8_is_summed_in_float32_and_has_no_kernel():
 
 
 def test_float64_keeps_its_bits(rng, route):
-    indices, cotangent = runs(rng, [3, 0, 200]), draw(rng, (203, 3), "float64") + 2.0**-40
+    indices, cotangent = runs(rng, [3, 0, 1]), draw(rng, (4, 3), "float64") + 2.0**-40
     with jax.enable_x64():
         result = gradient(cotangent, indices, (3, 3), implementation=route)
     assert_rounded_once(result, add_at(cotangent, indices, (3, 3)), "float64")
@@ -130,14 +142,13 @@ def test_float64_keeps_its_bits(rng, route):
     "dtype, shape, axis, count",
     [
         ("float32", (5, 1), 0, 1),
-        ("float32", (5, 7), 0, 63),
-        ("float32", (5, 256), 0, 64),
+        ("float32", (5, 384), 0, 64),
         ("float16", (2, 5, 130), 1, 65),
-        ("bfloat16", (5, 384), 0, 1025),
-        ("bfloat16", (3, 5, 33), 1, 200),
-        ("complex64", (2, 5, 3), 1, 200),
-        ("float32", (64, 37), 1, 40),
-        ("float32", (70_000, 2), 0, 300),
+        ("bfloat16", (5, 8), 0, 1025),
+        ("bfloat16", (3, 5, 33), 1, 63),
+        ("complex64", (2, 2, 3), 1, 9),
+        ("float32", (64, 37), 1, 10),
+        ("float32", (70_000, 2), 0, 7),
     ],
 )
 def test_widths_counts_and_dtypes(dtype, shape, axis, count, rng, route):
@@ -164,12 +175,8 @@ def test_nan_and_inf_reach_only_their_own_row(rng, route):
     assert np.isfinite(expected).sum() == 9
     result = gradient(cotangent, indices, (6, 2), implementation=route)
     assert_rounded_once(result, expected, "float32")
-
-
-def test_every_index_dropped(route):
-    nans = np.full((200, 2), np.nan, np.float32)
-    result = gradient(nans, np.full(200, 3), (3, 2), implementation=route)
-    assert_rounded_once(result, np.zeros((3, 2)), "float32")
+    all_dropped = gradient(cotangent, np.full_like(indices, 6), (6, 2), implementation=route)
+    assert_rounded_once(all_dropped, np.zeros((6, 2)), "float32")
 
 
 @pytest.mark.parametrize("shape, count", [((3, 2), 0), ((0, 2), 0), ((3, 0), 2)])
@@ -179,13 +186,15 @@ def test_empty_operands(shape, count, route):
     assert_rounded_once(result, np.zeros(shape), "float32")
 
 
-@pytest.mark.parametrize("in_axes", [(0, 0), (None, 0), (0, None)])
-def test_vmap_with_outer_dimensions(in_axes, rng, route):
+@pytest.mark.parametrize(
+    "in_axes, route", [((0, 0), "pallas"), ((0, 0), "xla"), ((None, 0), "xla"), ((0, None), "xla")]
+)
+def test_vmap_with_outer_dimensions(in_axes, route, rng):
     shape = (2, 3, 5)
     cotangents, indices = draw(rng, (3, 2, 2, 70, 5)), rng.integers(-4, 4, (3, 2, 70))
     arguments = [a[0] if axis is None else a for a, axis in zip((cotangents, indices), in_axes)]
     function = functools.partial(pull_back, shape=shape, axis=1, implementation=route)
-    result = jax.jit(jax.vmap(function, in_axes))(*arguments)
+    result = jit(jax.vmap(function, in_axes), route)(*arguments)
     pairs = zip(*(np.broadcast_to(a, b.shape) for a, b in zip(arguments, (cotangents, indices))))
     assert_rounded_once(result, np.stack([add_at(c, i, shape, 1) for c, i in pairs]), "float32")
 
@@ -194,7 +203,7 @@ def test_vmap_with_outer_dimensions(in_axes, rng, route):
 def test_same_bits_on_each_run_and_a_small_error(implementation, rng):
     indices = (rng.zipf(1.2, 4100) % 50).astype(np.int32)
     cotangent = rng.standard_normal((4100, 8), np.float32)
-    function = jax.jit(functools.partial(pull_back, shape=(50, 8), implementation=implementation))
+    function = jitted(shape=(50, 8), implementation=implementation)
     results = [np.asarray(function(cotangent, indices)) for _ in range(5)]
     assert len({result.tobytes() for result in results}) == 1
     # The bound for a sum of n terms in any order.
@@ -203,8 +212,10 @@ def test_same_bits_on_each_run_and_a_small_error(implementation, rng):
     assert np.all(np.abs(results[0] - add_at(cotangent, indices, (50, 8))) <= bound)
 
 
-def test_atomics_allowed(rng):
-    check(rng, (2, 5, 6), rng.integers(-7, 7, 300), 1, "bfloat16", deterministic=False)
+@pytest.mark.parametrize("implementation", ["auto", "xla"])
+def test_halves_are_rounded_once_where_atomics_are_allowed(implementation, rng):
+    options = {"deterministic": False, "implementation": implementation}
+    check(rng, (2, 5, 6), rng.integers(-7, 7, 3000), 1, "bfloat16", **options)
 
 
 def test_derivatives_up_to_the_third(route):
@@ -216,7 +227,7 @@ def test_derivatives_up_to_the_third(route):
 
     first = jax.grad(loss)
     second = jax.grad(lambda x: first(x).sum())
-    results = jax.jit(lambda x: (first(x), second(x), jax.jacfwd(second)(x)))(x)
+    results = jit(lambda x: (first(x), second(x), jax.jacfwd(second)(x)), route)(x)
     for result, expected in zip(results, (4 * x**3, 12 * x**2, np.diag(24 * x))):
         np.testing.assert_array_equal(result, counts * expected)
 

@@ -119,6 +119,13 @@ def test_an_unknown_keyword_or_op():
                 phase(op, F32)
 
 
+def test_specs_of_64_bits_and_of_keys_stand_for_such_arrays():
+    double = jnp.asarray(np.ones(3)).dtype
+    assert validate(exp, spec("float64", 3), out=spec(double, 3))
+    keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), 3))
+    assert validate(gather, keys, spec("uint64", 3), out=keys)
+
+
 def test_out():
     assert validate(neg, F32, out=X)
     assert validate(to_polar, spec("complex64", 3), out=(F32, F32))

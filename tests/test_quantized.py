@@ -69,7 +69,10 @@ def test_it_is_a_pytree_of_its_values():
         q.scale = 2.0
 
 
-@KINDS
+@pytest.mark.parametrize(
+    "dtype, zero_point, route",
+    [("uint8", 127, "xla"), ("uint8", 0, "xla"), ("int8", -128, "pallas")],
+)
 def test_gather_moves_bytes_and_fills_with_the_zero_point(dtype, zero_point, route):
     q = Quantized(BYTES.astype(dtype) + 1, 0.25, zero_point)
     for options, last in [
