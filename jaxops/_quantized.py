@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._operands import check_dtype, check_real, operand
@@ -81,9 +81,10 @@ class Quantized:
         real = jnp.asarray(x)
         check_real("Quantized.from_float", "x", real)
         real = real if real.dtype == np.float64 else real.astype(np.float32)
-        # The barrier keeps the division: XLA's product with 1/scale would move the ties.
-        divisor = lax.optimization_barrier(jnp.full_like(real, checked.scale))
-        steps = jnp.where(jnp.isnan(real), 0, lax.round(real / divisor))
+        # XLA's quotient can be an ULP or two off, so a product decides which side of a tie it is.
+        whole = jnp.floor(abs(real) / checked.scale)
+        size = whole + (abs(real) >= (whole + 0.5) * checked.scale).astype(real.dtype)
+        steps = jnp.where(jnp.isnan(real), 0, jnp.copysign(size, real))
         info = np.iinfo(checked.dtype)
         values = jnp.clip(steps + checked.zero_point, info.min, info.max).astype(dtype)
         return cls(values, scale, zero_point)

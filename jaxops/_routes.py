@@ -98,7 +98,7 @@ def _unsplit_devices(ctx: mlir.LoweringRuleContext) -> int:
 
 
 def _gpus(ctx: mlir.LoweringRuleContext, platform: str) -> Sequence[Any]:
-    """The CUDA devices that may run the program: none are known when it is lowered for elsewhere."""
+    """The CUDA devices that may run the program: none if it is lowered for elsewhere."""
     module = ctx.module_context
     known = module.backend is not None and module.backend.platform == "gpu"
     local = known and platform == "cuda" and not module.lowering_parameters.for_export
@@ -111,7 +111,7 @@ def _target(ctx: mlir.LoweringRuleContext, op: str, platform: str) -> Target:
     plain = not ctx.dim_var_values and len(ctx.module_context.platforms) == 1
     wide = plain and platform in ("cpu", "cuda", "rocm")
     fast = [_FAST_DOUBLES.search(gpu.device_kind) for gpu in _gpus(ctx, platform)]
-    # A module is named after the jitted function: ours in an eager call or a plan, or the op itself.
+    # A module is named after the jitted function: ours in an eager call or a plan, or the op.
     name = mlir.ir.StringAttr(ctx.module_context.module.operation.attributes["sym_name"]).value
     return Target(
         platform,
@@ -185,7 +185,8 @@ def lower(
     routes: Routes, platform: str, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any
 ) -> Sequence[Any]:
     """The lowering rule of every primitive."""
-    dims = [d for aval in (*ctx.avals_in, *ctx.avals_out) for d in aval.shape]
+    avals_in: Sequence[Any] = ctx.avals_in
+    dims = [d for aval in (*avals_in, *ctx.avals_out) for d in aval.shape]
     static = not any(map(export.is_symbolic_dim, dims))
     obstacle = _platform_obstacle(ctx, platform) if static else "the shapes are symbolic"
     devices = _unsplit_devices(ctx)
@@ -212,8 +213,7 @@ def lower(
         function = functools.partial(_compute, routes, target, obstacle, **params)
         mesh = AbstractMesh((), ())
     avals = [
-        ShapedArray(a.shape, a.dtype, sharding=None if mesh.empty else a.sharding)
-        for a in ctx.avals_in
+        ShapedArray(a.shape, a.dtype, sharding=None if mesh.empty else a.sharding) for a in avals_in
     ]
     with _tracing_settings(target.wide), jax.sharding.use_abstract_mesh(mesh):
         rule = mlir.lower_fun(lambda *xs: jax.tree.leaves(function(*xs)))

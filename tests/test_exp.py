@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from ulp import any_normal, assert_identical, assert_within, every_half, from_parts, wide
 
 import jaxops
+from ulp import any_normal, assert_identical, assert_within, every_half, from_parts, wide
 
 
 @pytest.fixture

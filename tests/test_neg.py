@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from ulp import assert_identical, every_half, from_parts, wide
 
 import jaxops
+from ulp import assert_identical, every_half, from_parts, wide
 
 
 @pytest.fixture

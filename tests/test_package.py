@@ -57,10 +57,27 @@ def test_auto_takes_a_unary_kernel_only_where_no_fusion_is_lost(op):
     assert "@mosaic_gpu" not in lowered(lambda x: op(x).sum(), x)
 
 
+@pytest.mark.parametrize(
+    "dtype", ["int8", "uint8", "int16", "uint64", "float16", "bfloat16", "float64", "complex64"]
+)
+def test_kernels_lower_for_cuda_at_each_width(dtype):
+    """The interpreter accepts arithmetic that Mosaic does not."""
+
+    def kernels(x, indices):
+        rows, columns = (
+            jaxops.gather(x, indices, axis, implementation="pallas") for axis in (0, 1)
+        )
+        return rows, columns, jaxops.neg(x, implementation="pallas")
+
+    with jax.enable_x64(True):
+        specs = jax.ShapeDtypeStruct((65, 33), dtype), jax.ShapeDtypeStruct((21,), np.int8)
+        assert lowered(kernels, *specs).count("@mosaic_gpu") == 3
+
+
 def test_a_platform_without_kernels_says_so():
     x = jax.ShapeDtypeStruct((8,), np.float32)
     assert "stablehlo.negate" in lowered(jaxops.neg, x, platform="rocm")
-    with pytest.raises(ValueError, match="neg: .* no kernel for the platform 'rocm'"):
+    with pytest.raises(ValueError, match=r"neg: .* no kernel for the platform 'rocm'"):
         lowered(lambda x: jaxops.neg(x, implementation="pallas"), x, platform="rocm")
 
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from ulp import any_normal, assert_identical, wide
 
 from jaxops import Split, phasor, split
+from ulp import any_normal, assert_identical, wide
 
 ROTARY = 500000.0 ** (-np.arange(64) / 64) / (2 * np.pi)
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
-from ulp import any_normal, assert_identical, assert_within, from_parts, wide
 
 import jaxops
 from jaxops._math import sincos, sincos_doubles
+from ulp import any_normal, assert_identical, assert_within, from_parts, wide
 
 HALVES = pytest.mark.parametrize("half", [jnp.float16, jnp.bfloat16])
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU branches")

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
-from ulp import any_normal, assert_identical, assert_within, from_parts, ulps, wide
 
 from jaxops import abs2, to_polar
+from ulp import any_normal, assert_identical, assert_within, from_parts, ulps, wide
 
 
 def test_accuracy(rng):

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES, KERNEL_CASES, on_routes, over, value_and_vjp
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxops
+from cases import CASES, KERNEL_CASES, on_routes, over, value_and_vjp
 from jaxops.bench import tpu
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs libtpu")

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import KERNEL_CASES, assert_close, draw, over, problem, value_and_vjp, widen
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Literal
 from jax.sharding import AbstractDevice, AbstractMesh
 
 import jaxops
+from cases import KERNEL_CASES, assert_close, draw, over, problem, value_and_vjp, widen
 from jaxops._primitive import ROUTES
 from jaxops._routes import Target
 from jaxops.bench import tpu

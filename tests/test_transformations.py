@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify, jet
+from jax.test_util import check_grads
+
 import jaxops
 from cases import (
     CASES,
@@ -22,8 +25,6 @@ from cases import (
     value_and_vjp,
     widen,
 )
-from jax.experimental import checkify, jet
-from jax.test_util import check_grads
 
 every_case = over(CASES)
 SHAPE = (2, 3)

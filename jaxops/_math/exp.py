@@ -1,5 +1,6 @@
 """exp of every float32, within 1 ULP."""
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -10,19 +11,25 @@ from jaxops._math.words import bits, from_bits, signed
 # to float32 before the next was fitted. Relative error in exp: 2**-28.2.
 _EXP = (0.49999994, 0.16666521, 0.041668262, 0.008368675, 0.0013821055)  # r**2 to r**6
 _LN2_HIGH, _LN2_LOW = (np.float32(piece) for piece in pieces(LN2, (16, 24)))
+# A sum with this is rounded to an integer, and holds that plus two exponent biases in its low bits.
+_ROUNDER = np.float32(1.5 * 2**23 + 254)
 
 
 def exp32(x: Array) -> Array:
     """exp of a float32."""
-    x = lax.clamp(np.float32(-104), x, np.float32(89))  # The result is 0 or inf beyond these.
-    count = lax.round(x * np.float32(1 / LN2), lax.RoundingMethod.TO_NEAREST_EVEN)
-    high, low = x - count * _LN2_HIGH, count * _LN2_LOW
-    r = high - low
-    rough = 1 + high
-    value = rough + ((((1 - rough) + high) - low) + r * r * horner(r, _EXP))
-    # 2**count takes two factors at the ends of the range. The sum leaves count + 254 in the low
-    # bits, which is what the two biased exponents add up to.
-    exponents = signed(bits(count + np.float32(2**23 + 254)))
+    # The result is 0 or inf beyond these. Selects keep a NaN, and are cheaper on CPU than a clamp.
+    x = jnp.where(x < -104, np.float32(-104), x)
+    x = jnp.where(x > 89, np.float32(89), x)
+    shifted = x * np.float32(1 / LN2) + _ROUNDER
+    minus_count = _ROUNDER - shifted  # In this order, XLA does not cancel the constant.
+    high, low = x + minus_count * _LN2_HIGH, minus_count * _LN2_LOW
+    r = high + low
+    square = r * r
+    # Estrin's scheme: a CPU waits on the length of the chain, not on the count of operations.
+    rest = horner(r, _EXP[:2]) + square * (horner(r, _EXP[2:4]) + square * np.float32(_EXP[4]))
+    value = 1 + (high + (square * rest + low))
+    # 2**count takes two factors at the ends of the range.
+    exponents = signed(bits(shifted))
     first = exponents >> 1
     return value * from_bits(first << 23) * from_bits((exponents - first) << 23)
 

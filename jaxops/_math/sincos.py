@@ -117,7 +117,7 @@ def evaluate(angle: Reduced, sign: Array | None = None) -> tuple[Array, Array]:
 
 
 def turn(sin: Array, cos: Array, quadrant: Array, sign: Array | None) -> tuple[Array, Array]:
-    """Adds the quadrant in the top two bits, then negates the angle where `sign` has its top bit."""
+    """Adds the quadrant, then negates the angle where `sign` has its top bit set."""
     odd = (quadrant & _QUARTER_TURN) != 0
     sin, cos = jnp.where(odd, cos, sin), jnp.where(odd, -sin, cos)
     sin_sign = quadrant if sign is None else quadrant ^ sign

@@ -25,15 +25,15 @@ def _turns_in_a_radian(exponent: int) -> list[float]:
 
 
 # Each range ends before the product with its third piece reaches 2**-5 turns. That product is then
-# right to 2**-58 turns, and leaves the reduced angle below 0.94 without counting towards the quadrant.
+# right to 2**-58 turns. It does not count towards the quadrant, so a reduced angle can reach 0.94.
 _RANGES = (0, 58, 97)
 _PIECES = list(zip(*map(_turns_in_a_radian, _RANGES)))
 _QUARTERS = (
     1.5 * 2.0**50
 )  # A sum with this is rounded to quarters, and counts them in its low bits.
 
-# A fit like that in `sincos` with one term fewer, on [0, 0.94]. Its relative error, 2**-25.8, is affordable
-# here, where only the last step rounds.
+# A fit like that in `sincos` with one term fewer, on [0, 0.94]. Its relative error, 2**-25.8, is
+# affordable here, where only the last step rounds.
 _SHORT_SIN = (-0.16666631, 0.008330936, -0.00019375568)
 _SIN = [c * float(2 * PI) ** (2 * k + 1) for k, c in enumerate((1, *_SHORT_SIN))]
 _COS = [c * float(2 * PI) ** (2 * k) for k, c in enumerate((1, -0.5, *COS))]

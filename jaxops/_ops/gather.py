@@ -214,6 +214,8 @@ def _check_range(indices: Any, size: Any, axis: int) -> None:
         indices = np.asarray(indices)  # A check on the device would compile, in a plan's call too.
     message = f"gather: index {{}} is out of range for axis {axis}, whose size is {{}}."
     if isinstance(indices, np.ndarray) and not export.is_symbolic_dim(size):
+        if indices.dtype.kind not in "iuO":  # NumPy cannot compare sub-byte integers with any size.
+            indices = indices.astype(np.int8)
         outside = indices[np.asarray((indices < -size) | (indices >= size))]
         if outside.size:
             raise IndexError(message.format(outside[0], size))

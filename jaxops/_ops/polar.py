@@ -54,7 +54,7 @@ def polar(abs: ArrayLike, angle: ArrayLike, *, implementation: Implementation = 
 
     Examples:
         >>> polar(3.0, np.array([0.0, 0.5]))
-        Array([3.      +0.j       , 2.6327477+1.4382766j], dtype=complex64)
+        Array([3.       +0.j       , 2.6327477+1.4382766j], dtype=complex64)
         >>> print(jax.grad(lambda r: polar(r, 0.5).real)(-3.0))
         0.87758255
     """
@@ -141,7 +141,7 @@ def _xla(formula: Formula, target: Target, *operands: Array, **params: Any) -> A
         return evaluate(general, *operands)
     if angle.shape != lax.broadcast_shapes(*(x.shape for x in operands)):
         # A branch ends a fusion, so each angle is reduced once, not once for each use.
-        unit = _xla(_value, target, np.float32(1), angle)
+        unit = _xla(_value, target, jnp.float32(1), angle)
         return evaluate(lambda u, r, *xs: formula(u.imag, u.real, _widen(r), *xs), unit, abs, *rest)
     small = functools.partial(_with_sincos, formula, sincos.of_small)
     return lax.cond(
@@ -150,7 +150,7 @@ def _xla(formula: Formula, target: Target, *operands: Array, **params: Any) -> A
 
 
 def _any_large(angle: Array) -> Array:
-    """Whether an angle is beyond `sincos.of_small`. XLA sums faster than it compares."""
+    """Whether an angle may be beyond `sincos.of_small`. XLA sums faster than it compares."""
     excess = jnp.maximum(jnp.square(angle.astype(np.float32)), sincos.SMALL**2 - 8) - (
         sincos.SMALL**2 - 8
     )

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -62,7 +63,7 @@ def _phasor(x: Any, freq: np.ndarray, expected: np.ndarray) -> Workload:
         lambda _, x, pair: jaxops.phasor(x, pair),
         {
             "exp(2j*pi*x*freq)": lambda x, pair: jnp.exp(
-                2j * np.pi * getattr(x, "high", x) * pair.high
+                2j * np.pi * jax.tree.leaves(x)[0] * pair.high
             )
         },
         {},

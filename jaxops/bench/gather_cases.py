@@ -1,7 +1,8 @@
 """gather and its gradient."""
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +21,8 @@ from jaxops.bench.workload import (
 )
 
 
-class _Problem(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Problem:
     """`count` indices into `size` rows of `width`, or into as many columns if `axis` is 1."""
 
     size: int
@@ -32,7 +34,7 @@ class _Problem(NamedTuple):
 
     def draw(self) -> tuple[Any, Any, tuple[int, ...]]:
         """The table, the indices and the result's shape. A CPU gets a 64th of the elements."""
-        size, count, width = self[:3]
+        size, count, width = self.size, self.count, self.width
         if on_cpu() and self.axis:
             size, count, width = size // 8, count // 8, width // 8
         elif on_cpu():
@@ -43,9 +45,9 @@ class _Problem(NamedTuple):
             "zipf": lambda: (rng.zipf(1.2, count) - 1) % size,
             "same": lambda: np.full(count, size // 2),
         }[self.spread]()
-        order = slice(None, None, -1 if self.axis else 1)
-        table = uniform(0, (size, width)[order], 1, self.dtype)
-        return table, jnp.asarray(indices, np.int32), (count, width)[order]
+        order = -1 if self.axis else 1
+        table = uniform(0, (size, width)[::order], 1, self.dtype)
+        return table, jnp.asarray(indices, np.int32), (count, width)[::order]
 
     def ours(self, implementation: Any, x: Any, indices: Any) -> Any:
         return jaxops.gather(x, indices, self.axis, implementation=implementation)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import random
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 
 from jaxops.bench.workload import Workload, on_cpu, uniform
 
-_ROUNDS = 15
+_ROUNDS = 11
 _BURST_SECONDS = 0.004
 
 
@@ -36,30 +37,39 @@ class Measurement:
     error: float
 
 
-def _burst(call: Callable[[], Any], wait: Callable[[Any], Any], count: int) -> float:
-    """The time of one call. An accelerator is kept busy, so its launch gaps are hidden."""
-    serial = on_cpu()
+Contender = tuple[Callable[[], Any], Callable[[Any], Any]]
+"""A call, and how to wait for its result."""
+
+
+def _burst(contender: Contender, count: int, serial: bool) -> float:
+    """The time of one call, in a run of them that follows an untimed one."""
+    call, wait = contender
+    wait(call())
     start = time.perf_counter()
     for _ in range(count):
         result = call()
-        if serial:  # Calls in flight would compete for the cores.
+        if serial:
             wait(result)
     wait(result)
     return (time.perf_counter() - start) / count
 
 
-def race(calls: Mapping[Any, tuple[Callable[[], Any], Callable[[Any], Any]]]) -> dict[Any, float]:
-    """The median time of each ``(call, wait)``. They take turns, so drift hits all alike."""
-    counts = {}
-    for key, (call, wait) in calls.items():
-        _burst(call, wait, 2)
-        counts[key] = int(
-            np.clip((1 if on_cpu() else 4) * _BURST_SECONDS / _burst(call, wait, 2), 2, 500)
-        )
-    rounds = [
-        {key: _burst(*pair, counts[key]) for key, pair in calls.items()} for _ in range(_ROUNDS)
-    ]
-    return {key: statistics.median(times[key] for times in rounds) for key in calls}
+def race(contenders: Mapping[Any, Contender], serial: bool = False) -> dict[Any, float]:
+    """The median time of each. They take turns in a changing order, so drift hits all alike.
+
+    Unless `serial`, calls are queued without a wait, which hides an accelerator's launch gaps.
+    """
+    seconds = _BURST_SECONDS * (1 if on_cpu() else 4)
+    counts = {
+        key: int(np.clip(seconds / _burst(contender, 3, serial), 2, 500))
+        for key, contender in contenders.items()
+    }
+    times: dict[Any, list[float]] = {key: [] for key in contenders}
+    shuffle = random.Random(0)
+    for _ in range(_ROUNDS * (3 if on_cpu() else 1)):
+        for key in shuffle.sample(list(contenders), len(contenders)):
+            times[key].append(_burst(contenders[key], counts[key], serial))
+    return {key: statistics.median(values) for key, values in times.items()}
 
 
 def _torch_calls(torch: Any, work: Workload, block: jax.Array | None) -> dict[Hashable, Any]:
@@ -80,12 +90,14 @@ def _torch_calls(torch: Any, work: Workload, block: jax.Array | None) -> dict[Ha
 def measure(case: str, work: Workload, routes: Sequence[str], torch: Any) -> list[Measurement]:
     """A measurement for each route. `torch` is the module, or None."""
     routes = routes if work.routed else ["xla"]
-    functions = {("ours", route): functools.partial(work.ours, route) for route in routes}
+    functions: dict[Any, Any] = {
+        ("ours", route): functools.partial(work.ours, route) for route in routes
+    }
     functions |= {("jax", name): form for name, form in work.jax_forms.items()}
     temporary = {}
     if not work.eager:
         for key, function in functions.items():
-            compiled = jax.jit(function).lower(*work.operands).compile()
+            compiled: Any = jax.jit(function).lower(*work.operands).compile()
             functions[key], temporary[key] = compiled, compiled.memory_analysis().temp_size_in_bytes
 
     errors = {route: work.error(functions["ours", route](*work.operands)) for route in routes}
@@ -102,10 +114,12 @@ def measure(case: str, work: Workload, routes: Sequence[str], torch: Any) -> lis
         # A copy in XLA is one memcpy, which uses one core of a CPU. A negation uses them all.
         for copy in jnp.copy, jnp.negative:
             calls["copy", copy] = functools.partial(jax.jit(copy), block), jax.block_until_ready
+    # On CPU, calls in flight would compete for the cores. torch's threads spin for a while after
+    # a call, and would slow whatever came next, so its forms race among themselves.
+    serial = on_cpu() and not work.eager
+    times = race(calls, serial)
     if torch is not None:
-        jax.block_until_ready(work.operands)
-        calls |= _torch_calls(torch, work, block)
-    times = race(calls)
+        times |= race(_torch_calls(torch, work, block), serial)
 
     def of(kind: str) -> dict[str, float]:
         return {name: seconds for (group, name), seconds in times.items() if group == kind}

@@ -31,6 +31,7 @@ def _load(buffer: Buffer, like: Any, first: Any, count: int) -> list[Any]:
 
 def elementwise(name: str, formula: Formula, *operands: Array) -> Any:
     """Runs a formula over broadcast operands, in one pass. Scalars are not expanded."""
+    tree: Any
     results, tree = jax.tree.flatten(
         jax.eval_shape(functools.partial(evaluate, formula), *operands)
     )

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.sharding import ManualAxisType
 
-from jaxops._kernels.gpu.threads import LANES, Carry, Program
+from jaxops._kernels.gpu.threads import LANES, Carry, Program, register_dtype
 from jaxops._kernels.parts import is_complex
 
 
@@ -58,11 +58,11 @@ class _Buffer:
         return jnp.where(self._threads.active[None], address, self._ref.shape[0] - 1)
 
     def load(self, offset: Any, width: int = 1) -> list[Array]:
-        return list(self._ref[self._address(offset, width)])
+        return list(self._ref[self._address(offset, width)].astype(register_dtype(self._ref.dtype)))
 
     def store(self, offset: Any, values: Sequence[Array]) -> None:
         stacked = jnp.stack([jnp.broadcast_to(x, self._base.shape) for x in values])
-        self._ref[self._address(offset, len(values))] = stacked
+        self._ref[self._address(offset, len(values))] = stacked.astype(self._ref.dtype)
 
 
 def _view(x: Array, dtype: Any) -> Array:

@@ -71,5 +71,5 @@ def launch_each(
         thread.when(number < count, lambda: work(thread, number, *buffers))
 
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
-    views = [real_view(x.dtype) for x in (*operands, *types)]
+    views = [real_view(x.dtype) for x in operands] + [real_view(x.dtype) for x in types]
     return launch(Program(name, body, math.ceil(count / LANES), types, views), *operands)

@@ -14,7 +14,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 
 from jaxops._compat import READ_ONLY_REF
-from jaxops._kernels.gpu.threads import Carry, Program
+from jaxops._kernels.gpu.threads import Carry, Program, register_dtype
 
 # Mosaic holds a scalar as one register in each thread. It expects the threads to agree on it, but
 # only its automatic barriers rely on that, and we turn those off.
@@ -53,7 +53,7 @@ class _Buffer:
             )
             return [_wrap(vector.extract(loaded, [], [i]), dtype) for i in range(width)]
 
-        return load(self._ref, self._offset(offset))
+        return [x.astype(register_dtype(dtype)) for x in load(self._ref, self._offset(offset))]
 
     def store(self, offset: Any, values: Sequence[Array]) -> None:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[_SCALAR] * (1 + len(values))))
@@ -62,7 +62,7 @@ class _Buffer:
             packed = vector.from_elements(kind, [value.registers.item() for value in values])
             vector.store(packed, ref, _address(offset))
 
-        store(self._ref, self._offset(offset), *values)
+        store(self._ref, self._offset(offset), *(x.astype(self._ref.dtype) for x in values))
 
 
 class _Thread:

@@ -137,7 +137,7 @@ def scatter_add(updates: Array, where: Array, extents: Extents, dtype: np.dtype)
         return [[jnp.zeros((), summed)] * tiling.vector] * (tiling.slices * tiling.columns)
 
     def presum(span: int, below: Array) -> Array:
-        """The level of pieces that each cover `span` updates. Slots with no piece stay unwritten."""
+        """The level of pieces that each cover `span` updates. Other slots stay unwritten."""
         slots = length // span
         tiling = _Tiling.of(outer, real_width, source.itemsize, 1)
 

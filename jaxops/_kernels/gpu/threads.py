@@ -20,8 +20,16 @@ VECTOR_BYTES = 16
 Carry = TypeVar("Carry")
 
 
+def register_dtype(dtype: np.dtype) -> np.dtype:
+    """Mosaic has no arithmetic on single bytes, so they are held as words."""
+    return np.dtype(f"{dtype.kind}4") if dtype.itemsize == 1 else dtype
+
+
 class Buffer(Protocol):
-    """An array in row-major order. An offset is in range, and a multiple of the width."""
+    """An array in row-major order. An offset is in range, and a multiple of the width.
+
+    A load gives values of the `register_dtype`, and a store converts them to the array's.
+    """
 
     def load(self, offset: Any, width: int = 1) -> list[Array]: ...
 
