@@ -1,0 +1,134 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Phase retrieval through an aperture with dark pixels
+#
+# A camera records the intensity of a star, and not the phase of the light in the telescope's pupil.
+# This notebook recovers that phase from three defocused images, with optax.
+#
+# The unknown is the complex field, and a prior asks its phase to be smooth. Outside the aperture
+# the field is exactly zero. There the gradient of `jnp.angle` is NaN, even under a weight of zero.
+# That of `jaxops.to_polar` is 0.
+
+# %%
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import optax
+from jax import lax
+
+import jaxops
+
+# %% [markdown]
+# ## The telescope
+#
+# The aperture is a ring crossed by struts. The aberration is astigmatism, coma and trefoil, and the
+# images have photon noise.
+
+# %%
+y, x = np.mgrid[-2:2:96j, -2:2:96j].astype(np.float32)
+rho, theta = np.hypot(x, y), np.arctan2(y, x)
+lit = (rho > 0.25) & (rho < 1) & (np.abs(x) > 0.04)
+aperture = lit.astype(np.float32)
+true_phase = (
+    0.9 * rho**2 * np.cos(2 * theta)
+    + 0.6 * (3 * rho**3 - 2 * rho) * np.sin(theta)
+    + 0.5 * rho**3 * np.cos(3 * theta)
+)
+defocus = np.float32([-5, 0, 5])[:, None, None] * rho**2
+
+PHOTONS = 200  # For each unit of intensity.
+clean = np.abs(np.fft.fft2(aperture * np.exp(1j * (true_phase + defocus)), norm="ortho")) ** 2
+images = (np.random.default_rng(0).poisson(PHOTONS * clean) / PHOTONS).astype(np.float32)
+
+# %% [markdown]
+# ## The fit
+#
+# The loss is written once, over three functions that come either from jaxops or from `jax.numpy`.
+# The square roots give photon noise an even variance.
+
+# %%
+OPS = {
+    "jaxops": (jaxops.polar, jaxops.to_polar, jaxops.abs2),
+    "plain JAX": (
+        lambda r, t: r * jnp.exp(1j * t),
+        lambda z: (jnp.abs(z), jnp.angle(z)),
+        lambda z: z.real**2 + z.imag**2,
+    ),
+}
+
+
+def loss(parts, polar, to_polar, abs2):
+    amplitude, phase = to_polar(aperture * lax.complex(*parts))
+    model = abs2(jnp.fft.fft2(polar(amplitude, phase + defocus), norm="ortho"))
+    floor = 3 / 8 / PHOTONS  # Anscombe's transform.
+    misfit = jnp.mean((jnp.sqrt(model + floor) - jnp.sqrt(images + floor)) ** 2)
+    down = (lit[1:] & lit[:-1]) * jnp.diff(phase, axis=0) ** 2
+    across = (lit[:, 1:] & lit[:, :-1]) * jnp.diff(phase, axis=1) ** 2
+    return misfit + 0.05 * (down.mean() + across.mean())
+
+
+def fit(ops, steps=300):
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.05, steps))
+
+    def step(carry, _):
+        parts, state = carry
+        value, gradient = jax.value_and_grad(loss)(parts, *ops)
+        update, state = optimizer.update(gradient, state)
+        return (optax.apply_updates(parts, update), state), value
+
+    flat = jnp.ones_like(aperture), jnp.zeros_like(aperture)
+    ((real, imag), _), losses = lax.scan(step, (flat, optimizer.init(flat)), length=steps)
+    return np.asarray(lax.complex(real, imag)), np.asarray(losses)
+
+
+field, losses = fit(OPS["jaxops"])
+plain_field, plain_losses = fit(OPS["plain JAX"])
+
+# %% [markdown]
+# ## The result
+#
+# No image shows a constant added to the phase, so it is removed before the comparison.
+
+# %%
+piston = np.angle(np.sum((field * np.exp(-1j * true_phase))[lit]))
+phase = np.angle(field * np.exp(-1j * piston))
+
+fig, axes = plt.subplots(1, 4, figsize=(12, 3), dpi=80, layout="constrained")
+axes[0].imshow(np.fft.fftshift(images[2])[24:72, 24:72] ** 0.5, cmap="magma")
+for ax, values in zip(axes[1:], (true_phase, phase)):
+    shown = ax.imshow(np.where(lit, values, np.nan)[22:74, 22:74], cmap="RdBu", vmin=-2, vmax=2)
+fig.colorbar(shown, ax=axes[2], label="radians")
+for ax, title in zip(axes, ["A defocused image", "True phase", "Retrieved phase"]):
+    ax.set(title=title, xticks=[], yticks=[])
+axes[3].semilogy(losses, label="jaxops")
+axes[3].semilogy(plain_losses, "x", label="plain JAX, until NaN")
+axes[3].set(title="Loss", xlabel="step")
+axes[3].legend()
+plt.show()
+
+# %% [markdown]
+# ## Beside plain JAX
+#
+# Both start from the same loss. Plain JAX's first update puts NaN in the dark pixels, and the FFT
+# spreads it to all the others. It can be guarded by hand, with a `jnp.where` on the argument of
+# each `jnp.angle`; `to_polar` needs no guard.
+
+# %%
+error = np.sqrt(np.mean((phase - true_phase)[lit] ** 2))
+print(f"Aberration: {true_phase[lit].std():.3f} rad rms")
+print(f"jaxops:     {error:.3f} rad rms left, {np.isnan(field).mean():.0%} of the field is NaN")
+print(f"plain JAX:  {np.isnan(plain_field).mean():.0%} of the field is NaN")
+np.testing.assert_allclose(losses[0], plain_losses[0], rtol=1e-4)
+assert np.isfinite(field).all() and np.isfinite(losses).all()
+assert error < 0.05
+assert np.isnan(plain_field[lit]).all()
