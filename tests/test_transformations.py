@@ -205,8 +205,6 @@ def test_float64_and_check_grads(case, rng):
 @every_case
 def test_float32_stays_float32_with_x64_on(case, rng):
     args, expected = problem(case, rng, SHAPE)
-    if case.name == "phasor_split":  # An integer times a Python float is a float64 there.
-        args = (args[0].astype(np.complex128), *args[1:])
     with jax.enable_x64(True):
         value, gradients = jax.jit(value_and_vjp(case))(*args)
     chex.assert_trees_all_equal_dtypes(value, args[0])

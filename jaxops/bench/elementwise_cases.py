@@ -26,7 +26,7 @@ def _size() -> int:
     return 2**20 if on_cpu() else 2**26
 
 
-def _unary(name: str, oracle: Any, dtype: str) -> Workload:
+def _unary(name: str, oracle: Any, dtype: str, alone: bool = True) -> Workload:
     x = uniform(0, _size(), 10, dtype)
     return Workload(
         (x,),
@@ -36,6 +36,7 @@ def _unary(name: str, oracle: Any, dtype: str) -> Workload:
         lambda y: relative_error(sample(y), oracle(sample(x))),
         tolerance=float(jnp.finfo(dtype).eps) if name == "exp" else 0,
         traffic=2 * x.nbytes,
+        alone=name if alone else None,
     )
 
 
@@ -142,6 +143,7 @@ CASES: Cases = {
         for name, oracle in (("exp", np.exp), ("neg", np.negative))
         for dtype in ("float32", "float16", "bfloat16")
     },
+    "exp/inside/nothing": functools.partial(_unary, "exp", np.exp, "float16", alone=False),
     "exp/inside/softmax": _softmax,
     "phasor/rotary/short": functools.partial(_phasor_rotary, 64),
     "phasor/rotary/long": functools.partial(_phasor_rotary, 2**20),

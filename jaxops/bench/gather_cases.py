@@ -100,6 +100,22 @@ def _gradient(problem: _Problem) -> Workload:
     )
 
 
+def _under_sum() -> Workload:
+    """Bags of 16 rows. XLA fuses its gather into the sum, and a kernel cannot."""
+    problem = _Problem(2**17, 2**17, 1024)
+    x, indices, _ = problem.draw()
+    bags = indices.reshape(-1, 16)
+    return Workload(
+        (x, bags),
+        lambda route, x, bags: problem.ours(route, x, bags).sum(1),
+        {"take": lambda x, bags: problem.take(x, bags).sum(1)},
+        {},
+        lambda y: relative_error(problem.edges(y), problem.edges(x)[np.asarray(bags)].sum(1)),
+        tolerance=1e-6,
+        traffic=None,
+    )
+
+
 _ROWS = {
     f"{dtype}/{spread}": _Problem(2**17, 2**17, 1024, dtype, spread)
     for dtype in ("float32", "bfloat16")
@@ -117,6 +133,7 @@ _GRADIENTS = {
 
 CASES: Cases = {
     **{f"gather/forward/{k}": functools.partial(_forward, p) for k, p in (_ROWS | _SHAPES).items()},
+    "gather/inside/sum": _under_sum,
     **{
         f"gather/gradient/{name}": functools.partial(_gradient, problem)
         for name, problem in (_ROWS | _SHAPES | _GRADIENTS).items()

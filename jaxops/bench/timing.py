@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxops
 from jaxops.bench.workload import Workload, on_cpu, uniform
 
 _ROUNDS = 11
@@ -87,12 +88,16 @@ def _torch_calls(torch: Any, work: Workload, block: jax.Array | None) -> dict[Ha
     return calls
 
 
+def _ours(work: Workload, route: str) -> Callable[..., Any]:
+    if work.alone:
+        return functools.partial(getattr(jaxops, work.alone), implementation=route)
+    return functools.partial(work.ours, route)
+
+
 def measure(case: str, work: Workload, routes: Sequence[str], torch: Any) -> list[Measurement]:
     """A measurement for each route. `torch` is the module, or None."""
     routes = routes if work.routed else ["xla"]
-    functions: dict[Any, Any] = {
-        ("ours", route): functools.partial(work.ours, route) for route in routes
-    }
+    functions: dict[Any, Any] = {("ours", route): _ours(work, route) for route in routes}
     functions |= {("jax", name): form for name, form in work.jax_forms.items()}
     temporary = {}
     if not work.eager:

@@ -25,6 +25,7 @@ class Workload:
         traffic: the fewest bytes that must move, or None if a copy is no measure of the problem.
         routed: whether the op takes `implementation`.
         eager: whether to time the calls without `jax.jit`.
+        alone: the op to jit as it is, as ``jax.jit(jaxops.exp)`` does, in place of `ours`.
     """
 
     operands: tuple[Any, ...]
@@ -36,6 +37,7 @@ class Workload:
     traffic: int | None
     routed: bool = True
     eager: bool = False
+    alone: str | None = None
 
 
 Cases = dict[str, Callable[[], Workload]]

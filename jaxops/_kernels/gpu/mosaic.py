@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
+from jaxlib.mlir.dialects import gpu
 
 from jaxops._compat import READ_ONLY_REF
 from jaxops._kernels.gpu.threads import Carry, Program, register_dtype
@@ -85,7 +86,13 @@ class _Thread:
         )[1]
 
     def barrier(self) -> None:
-        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+        # Mosaic's own barrier is inline assembly, which LLVM may copy into both sides of a branch.
+        # Threads that took different sides would then wait for each other for ever.
+        @plgpu.inline_mgpu()
+        def barrier(_: Any) -> None:
+            gpu.barrier()
+
+        barrier()
 
 
 def run(program: Program, types: Sequence[jax.ShapeDtypeStruct], *operands: Array) -> Any:
