@@ -218,3 +218,33 @@ def test_an_ambiguous_gather_asks_for_out_sharding():
     x, indices = place(mesh, (np.zeros((8, 2), "f4"), np.zeros(4, "i4")), (P("x"), P()))
     with jax.set_mesh(mesh), pytest.raises(ValueError, match="gather: pass out_sharding"):
         jaxops.gather(x, indices)
+
+
+def test_exp_count_runs_across_shards(route):
+    mesh = cpu_mesh(AxisType.Explicit)
+    x, dst = place(mesh, (np.zeros(SHAPE, "f4"), np.full(SHAPE, 7, "f4")), (SPEC, P()))
+    used = (np.arange(8) < 5).reshape(SHAPE)
+    with jax.set_mesh(mesh):
+        assert_close(jaxops.exp(x, count=5, implementation=route), 1.0 * used)
+        value, vjp = jax.vjp(lambda x: jaxops.exp(x, count=5, dst=dst, implementation=route), x)
+        assert_close((value, vjp(value)), (np.where(used, 1, 7), 1.0 * used))
+
+
+def test_gradient_of_a_reduced_table(route):
+    mesh = cpu_mesh(AxisType.Explicit)
+    x, indices = place(mesh, (np.ones((4, 2), "f4"), np.int32([1, 0, 3, 1])), (P(), P("x")))
+
+    def loss(x):
+        table = jax.sharding.reshard(x, P(reduced={"x"}))
+        return jaxops.gather(table, indices, out_sharding=P("x"), implementation=route).sum()
+
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(jax.grad(loss))(x), np.repeat([[1], [2], [0], [1]], 2, axis=1))
+
+
+def test_per_example_gradients_of_a_numpy_parameter(rng):
+    mesh = cpu_mesh(AxisType.Explicit)
+    r, t = np.ones(2, "f4"), rng.normal(size=SHAPE).astype("f4")
+    gradients = jax.vmap(jax.grad(lambda r, t: jaxops.polar(r, t).real.sum()), (None, 0))
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(gradients)(r, *place(mesh, [t], [P("x")])), np.cos(t.astype("f8")))

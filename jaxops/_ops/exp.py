@@ -114,7 +114,9 @@ def _exp(implementation: str, x: Array, count: Any, dst: Array | None) -> Array:
         raise TypeError(f"exp: dst must have the dtype of the result, {x.dtype}; got {dst.dtype}.")
     if count is None:
         return exp_p.bind(x, implementation=implementation)
-    used = _before(count, x)
+    used, sharding = _before(count, x), jax.typeof(x).sharding
+    if sharding.mesh.explicit_axes:
+        used, dst = jax.sharding.reshard((used, dst), sharding)
     # The inner select keeps a NaN or an overflow in the unused part out of the gradient.
     value = exp_p.bind(jnp.where(used, x, 0), implementation=implementation)
     return jnp.where(used, value, x if dst is None else dst)

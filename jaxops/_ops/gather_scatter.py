@@ -90,7 +90,7 @@ def _taylor(primitive: Primitive, primals: Any, series: Any, **params: Any) -> t
 
 
 def _sharding_of(linear: Any) -> Any:
-    sharding = linear.aval.to_ct_aval().sharding
+    sharding = linear.aval.sharding
     return sharding if sharding.mesh.explicit_axes else None
 
 
@@ -98,7 +98,12 @@ def _transpose_gather(ct: Any, x: Any, indices: Array, *, fill: Fill, **params: 
     if is_zero(ct):
         return [None, None]
     params |= {"size": x.aval.shape[params["axis"]], "out_sharding": _sharding_of(x)}
-    return [bind(scatter_add_p, ct, indices, **params), None]
+    sharding = params["out_sharding"]
+    if sharding is None or not sharding.spec.unreduced:
+        return [bind(scatter_add_p, ct, indices, **params), None]
+    # The cotangent of a `reduced` table. It is summed over devices at once, to round only once.
+    params["out_sharding"] = sharding.update(spec=jax.P(*sharding.spec.partitions))
+    return [jax.sharding.reshard(bind(scatter_add_p, ct, indices, **params), sharding), None]
 
 
 def _transpose_scatter(ct: Any, updates: Any, indices: Array, *, size: Any, **params: Any) -> Any:

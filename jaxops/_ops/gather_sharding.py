@@ -93,12 +93,10 @@ def gather_per_shard(
 
 def scatter_add_per_shard(
     local: Rule, shard_map: Rule, avals_in: Any, avals_out: Any, **params: Any
-) -> Rule | None:
+) -> Rule:
     """Each shard sums its own updates in a fixed order, and the partial tables are then added."""
     (updates, indices), [result] = avals_in, avals_out
     axis, batch_dims, size = params["axis"], params["batch_dims"], params["size"]
-    if result.sharding.spec.unreduced:
-        return None
     rows, table = _layout(updates), _layout(result)
     end = axis + indices.ndim - batch_dims
 

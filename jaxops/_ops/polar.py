@@ -180,6 +180,8 @@ def _define_linear(
 def _spread(tangent: Array, like: Any) -> Array:
     """A tangent at the result's shape and precision. Its transpose sums before it rounds."""
     tangent = _widen(jnp.asarray(tangent))
+    if (tangent.shape, jax.typeof(tangent).sharding.spec) == (like.shape, like.sharding.spec):
+        return tangent
     sharding = None if like.sharding.mesh.empty else like.sharding
     dims = range(like.ndim - tangent.ndim, like.ndim)
     return lax.broadcast_in_dim(tangent, like.shape, dims, out_sharding=sharding)
