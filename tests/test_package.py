@@ -57,6 +57,13 @@ def test_auto_takes_a_unary_kernel_only_where_no_fusion_is_lost(op):
     assert "@mosaic_gpu" not in lowered(lambda x: op(x).sum(), x)
 
 
+def test_auto_leaves_float32_bags_of_rows_to_xla():
+    table = jax.ShapeDtypeStruct((2**15, 1024), np.float32)
+    flat, bags = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((2**15,), (2**11, 16)))
+    assert "@mosaic_gpu" in lowered(lambda x, i: jaxops.gather(x, i), table, flat)
+    assert "@mosaic_gpu" not in lowered(lambda x, i: jaxops.gather(x, i).sum(1), table, bags)
+
+
 @pytest.mark.parametrize(
     "dtype", ["int8", "uint8", "int16", "uint64", "float16", "bfloat16", "float64", "complex64"]
 )

@@ -111,13 +111,19 @@ def _scatter_kernel(
     return kernel(updates, problem.where, problem.extents, dtype).reshape(problem.table)
 
 
-def _gather_wins(_: Target, x: Array, indices: Array, **params: Any) -> bool:
+def _gather_wins(target: Target, x: Array, indices: Array, **params: Any) -> bool:
     batch, outer, _, count, width = extents = _Problem.of(x, indices, **params).extents
     row = width * x.dtype.itemsize
-    large = batch * outer * count * row >= 2**25
-    return large and (
-        (row % 16 == 0 and row >= 128) or gpu_gather.is_staged(extents, x.dtype.itemsize)
+    if batch * outer * count * row < 2**25:
+        return False
+    if gpu_gather.is_staged(extents, x.dtype.itemsize):
+        return True
+    # For rows of whole words the kernel gains under 10%. That is not worth the fusion with a sum
+    # over the rows, which indices of several dimensions often come before.
+    may_fuse = (
+        x.dtype.itemsize >= 4 and not target.alone and indices.ndim - params["batch_dims"] > 1
     )
+    return row % 16 == 0 and row >= 128 and not may_fuse
 
 
 def _scatter_wins(

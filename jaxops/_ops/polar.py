@@ -6,6 +6,7 @@ operands that have a tangent: a zero tangent is left out, as ``inf * 0`` would b
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -133,20 +134,25 @@ def _without_branches(formula: Formula, target: Target, *operands: Any, **params
 
 def _xla(formula: Formula, target: Target, *operands: Array, **params: Any) -> Any:
     formula = functools.partial(formula, **params)
-    general = functools.partial(_without_branches, formula, target)
     abs, angle, *rest = operands
     # On a CPU the general reduction costs more than a pass that looks for a large angle. An
     # element gets the same bits from both branches. Across devices the pass would be a collective.
-    if target.platform != "cpu" or target.partitioned or angle.dtype == np.float64:
-        return evaluate(general, *operands)
-    if angle.shape != lax.broadcast_shapes(*(x.shape for x in operands)):
+    shape = lax.broadcast_shapes(*(x.shape for x in operands))
+    size = math.prod(shape)
+    tiny = isinstance(size, int) and size < 64  # A branch then costs more than it saves.
+    if target.platform != "cpu" or target.partitioned or angle.dtype == np.float64 or tiny:
+        return evaluate(functools.partial(_without_branches, formula, target), *operands)
+    if angle.shape != shape:
         # A branch ends a fusion, so each angle is reduced once, not once for each use.
-        unit = _xla(_value, target, jnp.float32(1), angle)
+        unit = _branch(_value, target, jnp.float32(1), angle)
         return evaluate(lambda u, r, *xs: formula(u.imag, u.real, _widen(r), *xs), unit, abs, *rest)
-    small = functools.partial(_with_sincos, formula, sincos.of_small)
-    return lax.cond(
-        _any_large(angle), *(functools.partial(evaluate, f) for f in (general, small)), *operands
-    )
+    return _branch(formula, target, *operands)
+
+
+def _branch(formula: Formula, target: Target, abs: Array, angle: Array, *rest: Array) -> Any:
+    general = functools.partial(evaluate, functools.partial(_without_branches, formula, target))
+    small = functools.partial(evaluate, functools.partial(_with_sincos, formula, sincos.of_small))
+    return lax.cond(_any_large(angle), general, small, abs, angle, *rest)
 
 
 def _any_large(angle: Array) -> Array:

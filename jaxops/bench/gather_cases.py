@@ -100,9 +100,9 @@ def _gradient(problem: _Problem) -> Workload:
     )
 
 
-def _under_sum() -> Workload:
+def _under_sum(dtype: str) -> Workload:
     """Bags of 16 rows. XLA fuses its gather into the sum, and a kernel cannot."""
-    problem = _Problem(2**17, 2**17, 1024)
+    problem = _Problem(2**17, 2**17, 1024, dtype)
     x, indices, _ = problem.draw()
     bags = indices.reshape(-1, 16)
     return Workload(
@@ -111,7 +111,7 @@ def _under_sum() -> Workload:
         {"take": lambda x, bags: problem.take(x, bags).sum(1)},
         {},
         lambda y: relative_error(problem.edges(y), problem.edges(x)[np.asarray(bags)].sum(1)),
-        tolerance=1e-6,
+        tolerance=4 * float(jnp.finfo(dtype).eps),
         traffic=None,
     )
 
@@ -133,7 +133,7 @@ _GRADIENTS = {
 
 CASES: Cases = {
     **{f"gather/forward/{k}": functools.partial(_forward, p) for k, p in (_ROWS | _SHAPES).items()},
-    "gather/inside/sum": _under_sum,
+    **{f"gather/inside/sum/{k}": functools.partial(_under_sum, k) for k in ("float32", "bfloat16")},
     **{
         f"gather/gradient/{name}": functools.partial(_gradient, problem)
         for name, problem in (_ROWS | _SHAPES | _GRADIENTS).items()
