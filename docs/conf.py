@@ -1,0 +1,23 @@
+"""The manual's Sphinx settings: ``sphinx-build -W docs docs/_build``."""
+
+import pathlib
+import shutil
+
+project = "jaxops"
+author = "the jaxops authors"
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build"]
+html_theme = "sphinx_book_theme"
+html_title = "jaxops"
+default_role = "code"
+autodoc_typehints = "none"
+autodoc_member_order = "bysource"
+napoleon_use_ivar = True
+myst_heading_anchors = 3
+nb_execution_mode = "off"  # The notebooks are stored with their outputs, and the tests run them.
+
+# Sphinx reads only what is below this folder.
+_docs = pathlib.Path(__file__).parent
+(_docs / "notebooks").mkdir(exist_ok=True)
+for _notebook in (_docs.parent / "notebooks").glob("*.ipynb"):
+    shutil.copy(_notebook, _docs / "notebooks")
