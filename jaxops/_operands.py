@@ -34,7 +34,7 @@ class Call(NamedTuple):
 
 
 def traced(function: Callable[..., Any]) -> Any:
-    """Makes the function of a `Call`. It is inlined, so a jaxpr shows the primitive itself."""
+    """Makes the function of a `Call`. It is jitted, which keeps an eager call cheap."""
 
     @functools.wraps(function)
     def on_arrays(options: Any, *operands: Any) -> Any:

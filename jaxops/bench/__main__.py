@@ -37,7 +37,9 @@ def _parser() -> argparse.ArgumentParser:
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--accuracy", action="store_true", help="sweep every float32 for the worst error instead")
     mode(
-        "--tpu-estimates", choices=["v5e", "v6e"], help="the TPU compiler's cycle estimates instead"
+        "--tpu-estimates",
+        choices=tpu.GENERATIONS,
+        help="the TPU compiler's cycle estimates instead",
     )
     add("--stride", type=int, default=1, metavar="N", help="with --accuracy: every N-th float32")
     return parser

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 import jaxops
-from jaxops.bench.workload import on_cpu
+from jaxops.bench.workload import elements
 
 Worst = dict[str, Array]
 
@@ -89,7 +89,7 @@ def sweep(
     name: str, implementation: str, stride: int = 1
 ) -> Iterator[tuple[float, dict[str, float]]]:
     """The share that is done and the worst errors so far, over each `stride`-th float32."""
-    block = min(2**20 if on_cpu() else 2**26, 2**31 // stride)
+    block = min(elements(), 2**31 // stride)
     check = functools.partial(SWEEPS[name], implementation)
     step = jax.jit(lambda first: check(first + lax.iota(np.uint32, block) * np.uint32(stride)))
     starts = range(0, 2**31, block * stride)

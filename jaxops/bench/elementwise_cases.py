@@ -13,8 +13,8 @@ from jaxops.bench.workload import (
     Cases,
     Workload,
     backward,
+    elements,
     host,
-    on_cpu,
     relative_error,
     sample,
     torch_forward,
@@ -22,12 +22,8 @@ from jaxops.bench.workload import (
 )
 
 
-def _size() -> int:
-    return 2**20 if on_cpu() else 2**26
-
-
 def _unary(name: str, oracle: Any, dtype: str, alone: bool = True) -> Workload:
-    x = uniform(0, _size(), 10, dtype)
+    x = uniform(0, elements(), 10, dtype)
     return Workload(
         (x,),
         lambda implementation, x: getattr(jaxops, name)(x, implementation=implementation),
@@ -45,7 +41,7 @@ def _softmax() -> Workload:
         weights = exp(x - x.max(-1, keepdims=True))
         return weights / weights.sum(-1, keepdims=True)
 
-    x = uniform(0, (_size() // 4096, 4096), 4, "bfloat16")
+    x = uniform(0, (elements() // 4096, 4096), 4, "bfloat16")
     return Workload(
         (x,),
         lambda route, x: softmax(functools.partial(jaxops.exp, implementation=route), x),
@@ -76,13 +72,13 @@ def _phasor(x: Any, freq: np.ndarray, expected: np.ndarray) -> Workload:
 
 
 def _phasor_rotary(length: int) -> Workload:
-    positions = np.arange(_size() // 64, dtype=np.int32)[:, None] % length
+    positions = np.arange(elements() // 64, dtype=np.int32)[:, None] % length
     freq = 500000 ** (-np.arange(64) / 64) / (2 * np.pi)
     return _phasor(jnp.asarray(positions), freq, np.exp(2j * np.pi * positions[-1024:] * freq))
 
 
 def _phasor_optics() -> Workload:
-    freq = 1 / 532e-9 - np.linspace(0, 2000, _size())
+    freq = 1 / 532e-9 - np.linspace(0, 2000, elements())
     return _phasor(jaxops.split(0.85), freq, np.exp(2j * np.pi * 0.85 * freq[-(2**16) :]))
 
 
@@ -91,7 +87,7 @@ def _plain_to_polar(z: Any) -> Any:
 
 
 def _complex() -> Any:
-    return lax.complex(uniform(0, _size(), 2), uniform(1, _size(), 2))
+    return lax.complex(uniform(0, elements(), 2), uniform(1, elements(), 2))
 
 
 def _to_polar() -> Workload:
@@ -109,7 +105,7 @@ def _to_polar() -> Workload:
 
 
 def _to_polar_backward() -> Workload:
-    z, cts = _complex(), (uniform(2, _size(), 1), uniform(3, _size(), 1))
+    z, cts = _complex(), (uniform(2, elements(), 1), uniform(3, elements(), 1))
     expected = (sample(cts[0]) * np.abs(sample(z)) - 1j * sample(cts[1])) / sample(z)
     return Workload(
         (z, cts),

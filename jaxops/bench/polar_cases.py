@@ -13,6 +13,7 @@ from jaxops.bench.workload import (
     Cases,
     Workload,
     backward,
+    elements,
     host,
     on_cpu,
     relative_error,
@@ -32,10 +33,6 @@ _TORCH_FORMS = {
 }
 
 
-def _size() -> int:
-    return 2**20 if on_cpu() else 2**26
-
-
 def _ours(implementation: str) -> Callable[..., Any]:
     return functools.partial(jaxops.polar, implementation=implementation)  # type: ignore[arg-type]
 
@@ -45,7 +42,7 @@ def _oracle(r: Any, t: Any) -> Any:
 
 
 def _forward(limit: float) -> Workload:
-    r, t = uniform(0, _size(), 2), uniform(1, _size(), limit)
+    r, t = uniform(0, elements(), 2), uniform(1, elements(), limit)
     return Workload(
         (r, t),
         lambda implementation, r, t: _ours(implementation)(r, t),
@@ -58,8 +55,8 @@ def _forward(limit: float) -> Workload:
 
 
 def _backward(limit: float) -> Workload:
-    r, t = uniform(0, _size(), 2), uniform(1, _size(), limit)
-    ct = lax.complex(uniform(2, _size(), 1), uniform(3, _size(), 1))
+    r, t = uniform(0, elements(), 2), uniform(1, elements(), limit)
+    ct = lax.complex(uniform(2, elements(), 1), uniform(3, elements(), 1))
     turned = _oracle(sample(ct), sample(t))
     return Workload(
         (r, t, ct),
@@ -96,7 +93,7 @@ def _rotary() -> Workload:
         return xp.concatenate([a * turn.real - b * turn.imag, a * turn.imag + b * turn.real], -1)
 
     length = 512 if on_cpu() else 4096
-    q = uniform(0, (_size() // (length * 32 * 64), length, 32, 128), 1)
+    q = uniform(0, (elements() // (length * 32 * 64), length, 32, 128), 1)
     positions = np.arange(length, dtype=np.float32)
     frequencies = (10000 ** (-np.arange(64) / 64)).astype(np.float32)
     expected = rotate(_oracle, host(q[-1]), positions, frequencies, np)
@@ -105,7 +102,7 @@ def _rotary() -> Workload:
 
 
 def _before_fft() -> Workload:
-    shape = _size() // 2**20, 1024, 1024
+    shape = elements() // 2**20, 1024, 1024
     r, t = uniform(0, shape, 2), uniform(1, shape, 100)
     expected = np.fft.fft2(_oracle(host(r[-1]), host(t[-1])))
     return _inside(
@@ -117,7 +114,7 @@ def _before_fft() -> Workload:
 
 
 def _under_sum() -> Workload:
-    shape = _size() // 2**16, 2**16
+    shape = elements() // 2**16, 2**16
     r, t = uniform(0, shape, 2), uniform(1, shape, 100)
     expected = _oracle(host(r[-16:]), host(t[-16:])).sum(-1)
     return _inside(
@@ -135,7 +132,7 @@ def _chain() -> Workload:
             r, t = 1 + z.real / 8, t + z.imag / 8
         return polar(r, t)
 
-    r, t = uniform(0, _size(), 2), uniform(1, _size(), 100)
+    r, t = uniform(0, elements(), 2), uniform(1, elements(), 100)
     expected = chain(_oracle, sample(r), sample(t))
     # Each step rounds an angle near 100 to float32, and later steps magnify that.
     return _inside(chain, (r, t), lambda z: relative_error(sample(z), expected), tolerance=2e-4)

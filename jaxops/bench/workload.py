@@ -47,6 +47,11 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def elements() -> int:
+    """The size of an elementwise problem on this device."""
+    return 2**20 if on_cpu() else 2**26
+
+
 def uniform(seed: int, shape: Any, limit: float, dtype: Any = np.float32) -> jax.Array:
     """Random values between ``-limit`` and `limit`."""
     return jax.random.uniform(jax.random.key(seed), shape, np.float32, -limit, limit).astype(dtype)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._kernels.gpu.launch import launch
+from jaxops._kernels.gpu.launch import launch, real_view
 from jaxops._kernels.gpu.threads import LANES, VECTOR_BYTES, Buffer, Program, Thread
 from jaxops._math.indexing import Extents
 
@@ -129,6 +129,6 @@ def gather(table: Array, where: Array, extents: Extents, fill: np.ndarray) -> Ar
         )
     result = jax.ShapeDtypeStruct((batch, outer, count, width), table.dtype)
     program = Program(
-        "gather", body, blocks, [result], [word, f"u{where.dtype.itemsize}", word], shared
+        "gather", body, blocks, [result], [word, real_view(where.dtype), word], shared
     )
     return launch(program, table, where)[0]

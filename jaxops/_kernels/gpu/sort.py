@@ -16,7 +16,7 @@ from jaxops._kernels.gpu.launch import launch_each
 from jaxops._kernels.gpu.threads import Buffer, Thread
 
 LONGEST = 2**18
-"""XLA's sort is faster beyond this length."""
+"""Longer arrays go to XLA's sort. This one is faster at 2**17; the crossover is an estimate."""
 _FIRST_WAYS = 32
 _WAYS = 4
 """Runs that a pass merges. Runs of one key allow more."""
