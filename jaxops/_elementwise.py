@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.experimental import jet
 from jax.extend.core import Primitive
+from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
 from jaxops._primitive import Rule, bind, define, is_zero, of_operands
@@ -41,6 +42,41 @@ def _per_shard(local: Rule, shard_map: Rule, avals_in: Any, avals_out: Any, **pa
     return lambda *operands: mapped(*map(jax.sharding.reshard, operands, specs))
 
 
+def broadcast_like(x: Array, like: ShapedArray) -> Array:
+    """`x` at the shape and sharding of `like`."""
+    if (x.shape, jax.typeof(x).sharding.spec) == (like.shape, like.sharding.spec):
+        return x
+    sharding = None if like.sharding.mesh.empty else like.sharding
+    dims = range(like.ndim - x.ndim, like.ndim)
+    return lax.broadcast_in_dim(x, like.shape, dims, out_sharding=sharding)
+
+
+def _at_joint_shape(definition: Rule, *operands: Array, **params: Any) -> Any:
+    """`definition`, with each result broadcast against the operands that it does not read."""
+
+    def joint(*operands: Array) -> Array:
+        return functools.reduce(lax.bitwise_and, (x == x for x in operands))
+
+    like = jax.make_jaxpr(joint)(*operands).out_avals[0]
+    return jax.tree.map(lambda x: broadcast_like(x, like), definition(*operands, **params))
+
+
+def _summed_to_operands(transpose: Rule, cotangent: Any, *operands: Any, **params: Any) -> Any:
+    """Runs a transpose rule, and sums each cotangent over the axes that its operand lacks."""
+
+    def summed(full: Any, operand: Any) -> Any:
+        if full is None or not ad.is_undefined_primal(operand):
+            return None
+        like = jax.typeof(full)
+        # The sum comes before the rounding to a 16-bit operand.
+        spread = jax.linear_transpose(
+            lambda x: broadcast_like(x.astype(like.dtype), like), operand.aval
+        )
+        return spread(full)[0]
+
+    return list(map(summed, transpose(cotangent, *operands, **params), operands))
+
+
 def taylor_terms(definition: Rule, primals: Any, series: Any, **params: Any) -> Any:
     """The Taylor coefficients of `definition`, as a rule for `jet` takes and gives them."""
     function = functools.partial(definition, **params)
@@ -62,7 +98,9 @@ def define_elementwise(
 
     `definition` is its meaning in other JAX ops. It is never run for a value: it gives the
     results' types, with their shardings and weak types, and the default JVP and Taylor series.
+    Every result has the operands' joint shape, and so may the cotangents that `transpose` gives.
     """
+    definition = functools.partial(_at_joint_shape, definition)
 
     @functools.lru_cache(maxsize=1024)
     def types(mesh: Any, x64: bool, avals: tuple, params: tuple) -> Any:
@@ -91,6 +129,6 @@ def define_elementwise(
         jvp=jvp or derived_jvp,
         batch=_batch,
         taylor=taylor or derived_taylor,
-        transpose=transpose,
+        transpose=transpose and functools.partial(_summed_to_operands, transpose),
         multiple_results=multiple_results,
     )

@@ -353,3 +353,40 @@ def test_linear_transpose_in_abs(polar, rng, shape, dtype):
 def test_linear_transpose_in_angle_is_refused():
     with pytest.raises(TypeError, match=r"polar: .*linear only in abs"):
         jax.linear_transpose(lambda t: jaxops.polar(1.0, t), 1.0)(1j)
+
+
+def test_mean_of_per_example_gradients_in_abs(polar):
+    t = jnp.array([0.5, 0.7])
+    gradients = jax.vmap(jax.grad(lambda r: polar(r, t).real.sum()))
+    result = jax.jit(lambda r: gradients(r).mean(0))(jnp.ones((3, 2)))
+    np.testing.assert_allclose(result, np.cos(wide(t)), rtol=3e-7)
+
+
+@pytest.mark.parametrize(
+    ("derivative", "expected"),
+    [
+        (jax.grad, lambda r, c: 2 * r * c * c),
+        (lambda f: lambda r: jax.jvp(f, (r,), (jnp.ones(2),))[1], lambda r, c: 2 * r @ (c * c)),
+        (jax.jacfwd, lambda r, c: 2 * r * c * c),
+        (jax.jacrev, lambda r, c: 2 * r * c * c),
+        (jax.hessian, lambda r, c: np.stack([np.diag(2 * c * c)] * len(r))),
+    ],
+    ids=["grad", "jvp", "jacfwd", "jacrev", "hessian"],
+)
+def test_vmap_over_abs_of_a_derivative_in_abs(polar, rng, derivative, expected):
+    r, t = np.float32(rng.normal(size=(3, 2))), np.float32([0.5, 0.7])
+    result = jax.jit(jax.vmap(derivative(lambda r: (polar(r, t).real ** 2).sum())))(r)
+    np.testing.assert_allclose(result, expected(wide(r), np.cos(wide(t))), rtol=2e-6, strict=False)
+    assert result.shape == expected(r, t).shape
+
+
+def test_derivatives_in_angle_transpose_in_abs(polar):
+    def reverse(r):
+        return jax.grad(lambda t: polar(r, t).real)(0.5)
+
+    def forward(r):
+        return jax.jvp(lambda t: polar(r, t).real, (0.5,), (1.0,))[1]
+
+    for slope in reverse, forward:
+        [result] = jax.linear_transpose(slope, 2.0)(1.0)
+        assert float(result) == pytest.approx(-np.sin(0.5), rel=2e-7)

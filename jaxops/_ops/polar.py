@@ -183,54 +183,63 @@ def _define_linear(
 # The rules.
 
 
-def _spread(tangent: Array, like: Any) -> Array:
-    """A tangent at the result's shape and precision. Its transpose sums before it rounds."""
-    tangent = _widen(jnp.asarray(tangent))
-    if (tangent.shape, jax.typeof(tangent).sharding.spec) == (like.shape, like.sharding.spec):
-        return tangent
-    sharding = None if like.sharding.mesh.empty else like.sharding
-    dims = range(like.ndim - tangent.ndim, like.ndim)
-    return lax.broadcast_in_dim(tangent, like.shape, dims, out_sharding=sharding)
-
-
 def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Array, Array]:
     value = primitive.bind(*primals, **params)
+    if is_zero(tangents[1]):  # polar is linear in abs, so this tangent does not depend on it.
+        return value, bind(primitive, tangents[0], primals[1], **params)
     live = {name: t for name, t in zip(("abs", "angle"), tangents) if not is_zero(t)}
-    spread = [_spread(tangent, jax.typeof(value)) for tangent in live.values()]
-    return value, bind(polar_tangent_p, *primals, *spread, wrt=tuple(live), **params)
+    widened = [_widen(jnp.asarray(tangent)) for tangent in live.values()]
+    return value, bind(polar_tangent_p, *primals, *widened, wrt=tuple(live), **params)
+
+
+def _check_known(operand: Any) -> None:
+    """Refuses to transpose in the angle, or in a product of `abs` and another linear operand."""
+    if ad.is_undefined_primal(operand):
+        raise TypeError(
+            "polar: cannot transpose a function that is not linear. polar is linear only in abs."
+        )
 
 
 def _transpose_value(ct: Any, abs: Any, angle: Array, **params: Any) -> list[Any]:
-    if ad.is_undefined_primal(angle):
-        raise TypeError("polar: cannot transpose with respect to angle: it is linear only in abs.")
+    _check_known(angle)
     if is_zero(ct):
         return [None, None]
     one = jnp.ones((), abs.aval.dtype)
-    [full] = bind(polar_cotangent_p, one, angle, ct, wrt=("abs",), **params)
-    return [*jax.linear_transpose(lambda x: _spread(x, jax.typeof(ct)), abs.aval)(full), None]
+    return [*bind(polar_cotangent_p, one, angle, ct, wrt=("abs",), **params), None]
 
 
-def _transpose_tangent(ct: Any, abs: Array, angle: Array, *tangents: Any, **params: Any) -> Any:
+def _transpose_tangent(
+    ct: Any, abs: Any, angle: Array, *tangents: Any, wrt: Any, **params: Any
+) -> list[Any]:
+    _check_known(angle)
     if is_zero(ct):
         return [None] * (2 + len(tangents))
-    results = bind(polar_cotangent_p, abs, angle, ct, **params)
-    return [
-        None,
-        None,
-        *(x if ad.is_undefined_primal(t) else None for x, t in zip(results, tangents)),
-    ]
+    if not ad.is_undefined_primal(abs):
+        return [None, None, *bind(polar_cotangent_p, abs, angle, ct, wrt=wrt, **params)]
+    # The tangent is polar(d_abs, angle) plus a term that is symmetric in abs and d_angle.
+    d_angle = tangents[-1]
+    _check_known(d_angle)
+    *in_tangents, in_abs = bind(polar_cotangent_p, d_angle, angle, ct, wrt=wrt, **params)
+    return [in_abs, None, *in_tangents, None]
 
 
 def _transpose_cotangent(
-    cts: Any, abs: Array, angle: Array, _: Any, *, wrt: Any, **params: Any
-) -> Any:
-    live = {name: ct for name, ct in zip(wrt, cts) if not is_zero(ct)}
-    if not live:
-        return [None] * 3
+    cts: Any, abs: Any, angle: Array, ct: Any, *, wrt: Any, **params: Any
+) -> list[Any]:
+    _check_known(angle)
+    live = {name: x for name, x in zip(wrt, cts) if not is_zero(x)}
+    if "angle" not in live:
+        in_ct = bind(polar_p, live["abs"], angle, **params) if live else None
+        return [None, None, in_ct]
+    if not ad.is_undefined_primal(abs):
+        in_ct = bind(polar_tangent_p, abs, angle, *live.values(), wrt=tuple(live), **params)
+        return [None, None, in_ct]
+    _check_known(ct)
+    # The angle's cotangent is a multiple of abs, so the incoming cotangent can take its place.
     return [
+        *bind(polar_cotangent_p, live["angle"], angle, ct, wrt=("angle",), **params),
         None,
         None,
-        bind(polar_tangent_p, abs, angle, *live.values(), wrt=tuple(live), **params),
     ]
 
 
