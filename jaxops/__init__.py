@@ -1,15 +1,18 @@
 """Fast, accurate JAX primitives: polar, exp, neg, gather and exact phases."""
 
+import sys
+
+from jaxops._core.shape import FeatureShape, Shape
 from jaxops._ops.exp import exp, exp_p
-from jaxops._ops.gather import gather
-from jaxops._ops.gather_scatter import gather_p, scatter_add_p
+from jaxops._ops.indexing.gather import gather
+from jaxops._ops.indexing.primitives import gather_p, scatter_add_p
+from jaxops._ops.indexing.quantized import Quantized
 from jaxops._ops.neg import neg, neg_p
-from jaxops._ops.phasor import Split, phasor, phasor_p, split
-from jaxops._ops.polar import polar, polar_p
-from jaxops._ops.to_polar import abs2, to_polar, to_polar_p
-from jaxops._plan import Plan, Status, StatusCode, plan, validate
-from jaxops._quantized import Quantized
-from jaxops._shape import FeatureShape, Shape
+from jaxops._ops.phase.phasor import phasor, phasor_p
+from jaxops._ops.phase.polar import polar, polar_p
+from jaxops._ops.phase.split import Split, split
+from jaxops._ops.phase.to_polar import abs2, to_polar, to_polar_p
+from jaxops._vendor.plan import Plan, Status, StatusCode, plan, validate
 
 __all__ = [
     "FeatureShape",
@@ -37,3 +40,15 @@ __all__ = [
     "to_polar_p",
     "validate",
 ]
+
+# A pickle names the module of each class and function in it. Those of version 0.1 name these.
+for _module in (
+    "_ops.gather",
+    "_ops.phasor",
+    "_ops.polar",
+    "_ops.to_polar",
+    "_plan",
+    "_quantized",
+    "_shape",
+):
+    sys.modules[f"{__name__}.{_module}"] = sys.modules[__name__]

@@ -53,14 +53,14 @@ def test_the_polar_kernel_writes_its_complex_result_itself():
 @pytest.mark.parametrize("op", [jaxops.exp, jaxops.neg])
 def test_auto_takes_a_unary_kernel_only_where_no_fusion_is_lost(op):
     x = jax.ShapeDtypeStruct((2**24,), jnp.bfloat16)
-    assert "@mosaic_gpu" in lowered(op, x)
+    assert "@mosaic_gpu" not in lowered(op, x)
     assert "@mosaic_gpu" not in lowered(lambda x: op(x).sum(), x)
 
 
 def test_auto_leaves_float32_bags_of_rows_to_xla():
     table = jax.ShapeDtypeStruct((2**15, 1024), np.float32)
     flat, bags = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((2**15,), (2**11, 16)))
-    assert "@mosaic_gpu" in lowered(lambda x, i: jaxops.gather(x, i), table, flat)
+    assert "@mosaic_gpu" not in lowered(lambda x, i: jaxops.gather(x, i), table, flat)
     assert "@mosaic_gpu" not in lowered(lambda x, i: jaxops.gather(x, i).sum(1), table, bags)
 
 

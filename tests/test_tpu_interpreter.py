@@ -17,8 +17,8 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 import jaxops
 from cases import KERNEL_CASES, assert_close, draw, over, problem, value_and_vjp, widen
-from jaxops._primitive import ROUTES
-from jaxops._routes import Target
+from jaxops._core.primitive import ROUTES
+from jaxops._core.target import Target
 from jaxops.bench import tpu
 
 polar, exp, neg, gather = (

@@ -7,13 +7,14 @@ from typing import Any
 
 from jax import Array
 
+from jaxops._core.lowering import Kernel, never
+from jaxops._core.target import Target
 from jaxops._kernels.gpu import elementwise as gpu
 from jaxops._kernels.parts import Formula, is_complex
 from jaxops._kernels.tpu import elementwise as tpu
-from jaxops._routes import Kernel, Target, never
 
 
-def alone_in_halves(target: Target, x: Array, **params: Any) -> bool:
+def alone_and_narrow(target: Target, x: Array, **params: Any) -> bool:
     """Whether a kernel wins for a unary op.
 
     XLA gives a GPU thread four elements, too few bytes of a narrow dtype to reach memory speed. But

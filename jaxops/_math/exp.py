@@ -34,14 +34,14 @@ def exp32(x: Array) -> Array:
     return value * from_bits(first << 23) * from_bits((exponents - first) << 23)
 
 
-def exp(x: Array, own_halves: bool = False) -> Array:
-    """exp of a real or complex array. Halves are computed in float32 and rounded once.
+def exp(x: Array, always_exp32: bool = False) -> Array:
+    """exp of a real or complex array. 16-bit floats are computed in float32 and rounded once.
 
-    The platform's float32 exp is accurate enough for halves except on TPU, where `own_halves`
-    selects `exp32`.
+    The platform's float32 exp is accurate enough for them, except on a TPU. There, callers set
+    `always_exp32`.
     """
     if x.dtype == np.float32:
         return exp32(x)
     if x.dtype.itemsize < 4:
-        return (exp32 if own_halves else lax.exp)(x.astype(np.float32)).astype(x.dtype)
+        return (exp32 if always_exp32 else lax.exp)(x.astype(np.float32)).astype(x.dtype)
     return lax.exp(x)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
-from jax.typing import DTypeLike
 
 
 class Extents(NamedTuple):
@@ -33,19 +32,13 @@ def table_shape(gathered: tuple, indices: tuple, axis: int, batch_dims: int, siz
     return (*gathered[:axis], size, *gathered[axis + len(indices) - batch_dims :])
 
 
-def accumulator(dtype: DTypeLike) -> np.dtype:
-    """The dtype in which values of `dtype` are summed."""
-    narrow = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
-    return np.dtype(np.float32 if narrow else dtype)
-
-
-def _is_wide(size: Any) -> bool:
+def _needs_int64(size: Any) -> bool:
     return not export.is_symbolic_dim(size) and size >= 2**31 - 1
 
 
-def positions(indices: Array, size: Any, mode: str) -> Array:
+def to_positions(indices: Array, size: Any, mode: str) -> Array:
     """Indices as positions in ``[0, size)``, or `size` for those that `mode` drops."""
-    result = np.dtype(np.int64 if _is_wide(size) else np.int32)
+    result = np.dtype(np.int64 if _needs_int64(size) else np.int32)
     work = np.dtype(f"{indices.dtype.kind}{max(indices.dtype.itemsize, result.itemsize)}")
     if work.kind not in "iu":  # Sub-byte integers.
         work = result
@@ -61,21 +54,21 @@ def positions(indices: Array, size: Any, mode: str) -> Array:
     return index.astype(result)
 
 
-def table_rows(where: Array, extents: Extents) -> Array:
+def table_rows(positions: Array, extents: Extents) -> Array:
     """The row of each index, flat and numbered through the batch: ``batch * size`` if dropped."""
     batch, _, size, count, _ = extents
-    rows = where.reshape(batch, count)
+    rows = positions.reshape(batch, count)
     if batch != 1:
-        rows = rows.astype(np.int64) if _is_wide(batch * size) else rows
+        rows = rows.astype(np.int64) if _needs_int64(batch * size) else rows
         first = lax.broadcasted_iota(rows.dtype, rows.shape, 0) * size
         rows = jnp.where(rows < size, rows + first, batch * size)
     return rows.reshape(batch * count)
 
 
-def sort_by_row(where: Array, extents: Extents) -> tuple[Array, Array]:
+def sort_by_row(positions: Array, extents: Extents) -> tuple[Array, Array]:
     """The `table_rows` in ascending order, and where each came from."""
-    rows = table_rows(where, extents)
-    rows = rows.astype(np.int64) if _is_wide(rows.size) else rows
+    rows = table_rows(positions, extents)
+    rows = rows.astype(np.int64) if _needs_int64(rows.size) else rows
     keys, highest = rows, extents.batch * extents.size
     if not export.is_symbolic_dim(highest) and highest < 2**16:
         keys = rows.astype(np.uint16)  # A radix sort then takes half the passes.

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
 
-from jaxops._math.indexing import Extents, accumulator, sort_by_row
+from jaxops._math.dtypes import working_dtype
+from jaxops._math.indexing import Extents, sort_by_row
 
 _RADIX = 16
 
@@ -30,11 +31,11 @@ def _sum_terms(read: Callable[[Array], Array], first: Array, count: Array) -> Ar
     return jnp.where(used[..., None], terms, 0).sum(axis=2)
 
 
-def ordered_scatter_add(updates: Array, where: Array, extents: Extents) -> Array:
+def ordered_scatter_add(updates: Array, positions: Array, extents: Extents) -> Array:
     """The ``(batch, outer, size, width)`` table, in the dtype it was summed in."""
     batch, outer, size, count, width = extents
     length = batch * count
-    rows, order = sort_by_row(where, extents)
+    rows, order = sort_by_row(positions, extents)
     lengths = jnp.zeros(batch * size + 1, rows.dtype).at[rows].add(1, indices_are_sorted=True)
     starts = lax.cumsum(lengths) - lengths
     limit = np.iinfo(rows.dtype).max if export.is_symbolic_dim(length) else length
@@ -59,7 +60,7 @@ def ordered_scatter_add(updates: Array, where: Array, extents: Extents) -> Array
 
     source = updates.reshape(batch, outer, count, width).swapaxes(0, 1)
     source = source.reshape(outer, length, width)
-    dtype = accumulator(updates.dtype)
+    dtype = working_dtype(updates.dtype)
     table = sum_runs(
         lambda at: _rows(source, _rows(order, at), 1).astype(dtype), 1, starts[:-1], lengths[:-1]
     )

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxops._math.constants import PI
 from jaxops._math.sincos import Reduced, evaluate, reduce_turns
-from jaxops._math.words import Multiply, bits, multiply_halves, signed
+from jaxops._math.words import Multiply, bits, multiply_by_half_words, signed
 
 
 class _Number(NamedTuple):
@@ -62,7 +62,7 @@ def sincos_of_product(
     """sin and cos of ``2π * sum(x) * sum(y)`` in `dtype`, float32 or float64."""
     width = 8 * max(np.dtype(dtype).itemsize, *(part.dtype.itemsize for part in (*x, *y)))
     if width == 64:
-        multiply = multiply_halves
+        multiply = multiply_by_half_words
     pairs = itertools.product(*([_decompose(part, width) for part in parts] for parts in (x, y)))
     turns = functools.reduce(operator.add, (_fraction(a, b, width, multiply) for a, b in pairs))
 

@@ -39,7 +39,7 @@ def multiply_wide(a: Array, b: Any, c: Any) -> tuple[Array, Array]:
     return (product >> 32).astype(a.dtype), product.astype(a.dtype)
 
 
-def multiply_halves(a: Array, b: Any, c: Any) -> tuple[Array, Array]:
+def multiply_by_half_words(a: Array, b: Any, c: Any) -> tuple[Array, Array]:
     """A `Multiply` from half words, for vector units that have no widening product."""
     half = a.dtype.itemsize * 4
     mask = (1 << half) - 1

@@ -1,5 +1,6 @@
 """exp, of a whole array or of its first elements."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,32 +10,37 @@ from jax import Array, export, lax
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
-from jaxops._elementwise import define_elementwise
+from jaxops._core.elementwise import define_elementwise
+from jaxops._core.op import Call, Implementation, Request, jitted, op
+from jaxops._core.operands import check_dtype, integers_as, operand, promote_inexact
+from jaxops._core.shape import Shape
+from jaxops._core.target import Target
 from jaxops._kernels import formulas
 from jaxops._math import exp as maths
-from jaxops._operands import (
-    Call,
-    Implementation,
-    check_dtype,
-    operand,
-    promote_inexact,
-    route,
-    traced,
-)
-from jaxops._routes import Target
-from jaxops._shape import Shape
 
 
+def _conform(arguments: Mapping[str, Any], operands: tuple, planned: tuple) -> tuple:
+    """A count from the host is a list, with an index for each axis. One on a device is an array."""
+    x, count, dst = operands
+    if isinstance(count, Array) and isinstance(planned[1], list):
+        clamped = min(max(int(count), 0), np.size(x))
+        return x, _prepare_count(clamped, Shape(np.shape(x))), dst
+    if isinstance(count, list) and hasattr(planned[1], "dtype"):
+        return x, integers_as(arguments["count"], planned[1].dtype), dst
+    return operands
+
+
+@op("x", "count", "dst", remembered=("count",), conform=_conform)
 def exp(
     x: ArrayLike,
     *,
     count: ArrayLike | None = None,
     dst: ArrayLike | None = None,
     implementation: Implementation = "auto",
-) -> Array:
+) -> Call[Array]:
     """``e**x``, as AscendC's ``Exp(dst, src, calCount)`` without the mutation.
 
-    float32 is within 1 ULP. Halves are computed in float32 and rounded once.
+    float32 is within 1 ULP. 16-bit floats are computed in float32 and rounded once.
 
     Args:
         x: any numbers. Integers become floats, and complex ones behave as in `jax.numpy.exp`.
@@ -50,16 +56,12 @@ def exp(
         >>> exp(jnp.zeros(4), count=2, dst=jnp.full(4, 7.0))
         Array([1., 1., 7., 7.], dtype=float32)
     """
-    return prepare(x, count=count, dst=dst, implementation=implementation).run()
-
-
-def prepare(x: Any, *, count: Any = None, dst: Any = None, implementation: str = "auto") -> Call:
     x = operand("exp", "x", x)
     if dst is not None:
         dst = operand("exp", "dst", dst)
     if count is not None:
         count = _prepare_count(count, Shape(np.shape(x)))
-    return Call(_exp, route("exp", implementation), (x, count, dst))
+    return Call(_exp, (x, count, dst), implementation)
 
 
 def _prepare_count(count: Any, shape: Shape) -> Any:
@@ -104,8 +106,8 @@ def _before(count: Any, x: Array) -> Array:
     return mask
 
 
-@traced
-def _exp(implementation: str, x: Array, count: Any, dst: Array | None) -> Array:
+@jitted
+def _exp(request: Request, x: Array, count: Any, dst: Array | None) -> Array:
     check_dtype("exp", "x", x, "float, complex, integer or bool", jnp.number, jnp.bool_)
     [x] = promote_inexact(x)
     if dst is not None and dst.shape != x.shape:
@@ -113,17 +115,17 @@ def _exp(implementation: str, x: Array, count: Any, dst: Array | None) -> Array:
     if dst is not None and dst.dtype != x.dtype:
         raise TypeError(f"exp: dst must have the dtype of the result, {x.dtype}; got {dst.dtype}.")
     if count is None:
-        return exp_p.bind(x, implementation=implementation)
+        return exp_p.bind(x, **request.route)
     used, sharding = _before(count, x), jax.typeof(x).sharding
     if sharding.mesh.explicit_axes:
         used, dst = jax.sharding.reshard((used, dst), sharding)
     # The inner select keeps a NaN or an overflow in the unused part out of the gradient.
-    value = exp_p.bind(jnp.where(used, x, 0), implementation=implementation)
+    value = exp_p.bind(jnp.where(used, x, 0), implementation=request.implementation)
     return jnp.where(used, value, x if dst is None else dst)
 
 
 def _formula(target: Target, x: Any) -> Array:
-    return maths.exp(x, own_halves=target.platform == "tpu")
+    return maths.exp(x, always_exp32=target.platform == "tpu")
 
 
 def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Array, Array]:
@@ -133,8 +135,9 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tu
 
 exp_p = define_elementwise(
     "exp",
-    definition=lambda x, implementation: lax.exp(x),
+    op="exp",
+    definition=lambda x, **route: lax.exp(x),
     xla=_formula,
-    kernels=formulas.kernels("exp", _formula, formulas.alone_in_halves, takes_complex=False),
+    kernels=formulas.kernels("exp", _formula, formulas.alone_and_narrow, takes_complex=False),
     jvp=_jvp,
 )

@@ -9,14 +9,16 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
-from jaxops._elementwise import define_elementwise
+from jaxops._core.elementwise import define_elementwise
+from jaxops._core.op import Call, Implementation, Request, jitted, op
+from jaxops._core.operands import check_dtype, operand
+from jaxops._core.primitive import is_zero
+from jaxops._core.target import Target
 from jaxops._kernels import formulas
-from jaxops._operands import Call, Implementation, check_dtype, operand, route, traced
-from jaxops._primitive import is_zero
-from jaxops._routes import Target
 
 
-def neg(x: ArrayLike, *, implementation: Implementation = "auto") -> Array:
+@op("x")
+def neg(x: ArrayLike, *, implementation: Implementation = "auto") -> Call[Array]:
     """``-x``, as Samsung ONE's CLNegKernel. Zero changes sign, and integers wrap.
 
     Args:
@@ -29,17 +31,13 @@ def neg(x: ArrayLike, *, implementation: Implementation = "auto") -> Array:
         >>> neg(jnp.array([3, -128], jnp.int8))
         Array([  -3, -128], dtype=int8)
     """
-    return prepare(x, implementation=implementation).run()
+    return Call(_neg, (operand("neg", "x", x),), implementation)
 
 
-def prepare(x: Any, *, implementation: str = "auto") -> Call:
-    return Call(_neg, route("neg", implementation), (operand("neg", "x", x),))
-
-
-@traced
-def _neg(implementation: str, x: Array) -> Array:
+@jitted
+def _neg(request: Request, x: Array) -> Array:
     check_dtype("neg", "x", x, "float, complex or integer", jnp.number)
-    return neg_p.bind(x, implementation=implementation)
+    return neg_p.bind(x, **request.route)
 
 
 def _formula(target: Target, x: Any) -> Any:
@@ -56,9 +54,10 @@ def _transpose(ct: Any, x: Any, **params: Any) -> list[Any]:
 
 neg_p = define_elementwise(
     "neg",
-    definition=lambda x, implementation: lax.neg(x),
+    op="neg",
+    definition=lambda x, **route: lax.neg(x),
     xla=_formula,
-    kernels=formulas.kernels("neg", _formula, formulas.alone_in_halves),
+    kernels=formulas.kernels("neg", _formula, formulas.alone_and_narrow),
     jvp=_jvp,
     transpose=_transpose,
 )

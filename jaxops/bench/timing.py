@@ -88,22 +88,26 @@ def _torch_calls(torch: Any, work: Workload, block: jax.Array | None) -> dict[Ha
     return calls
 
 
-def _ours(work: Workload, route: str) -> Callable[..., Any]:
-    if work.alone:
-        return functools.partial(getattr(jaxops, work.alone), implementation=route)
-    return functools.partial(work.ours, route)
+def _compiled(work: Workload, kind: str, name: str, function: Any) -> tuple[Any, int]:
+    """The function as one program, and the bytes of temporary memory that it needs."""
+    if kind == "ours" and work.alone:
+        plan = jaxops.plan(getattr(jaxops, work.alone), *work.operands, implementation=name)
+        return plan, plan.workspace_size
+    compiled: Any = jax.jit(function).lower(*work.operands).compile()
+    return compiled, compiled.memory_analysis().temp_size_in_bytes
 
 
 def measure(case: str, work: Workload, routes: Sequence[str], torch: Any) -> list[Measurement]:
     """A measurement for each route. `torch` is the module, or None."""
     routes = routes if work.routed else ["xla"]
-    functions: dict[Any, Any] = {("ours", route): _ours(work, route) for route in routes}
+    functions: dict[Any, Any] = {
+        ("ours", route): functools.partial(work.ours, route) for route in routes
+    }
     functions |= {("jax", name): form for name, form in work.jax_forms.items()}
     temporary = {}
     if not work.eager:
-        for key, function in functions.items():
-            compiled: Any = jax.jit(function).lower(*work.operands).compile()
-            functions[key], temporary[key] = compiled, compiled.memory_analysis().temp_size_in_bytes
+        for (kind, name), function in functions.items():
+            functions[kind, name], temporary[kind, name] = _compiled(work, kind, name, function)
 
     errors = {route: work.error(functions["ours", route](*work.operands)) for route in routes}
     for route, error in errors.items():

@@ -25,7 +25,7 @@ class Workload:
         traffic: the fewest bytes that must move, or None if a copy is no measure of the problem.
         routed: whether the op takes `implementation`.
         eager: whether to time the calls without `jax.jit`.
-        alone: the op to jit as it is, as ``jax.jit(jaxops.exp)`` does, in place of `ours`.
+        alone: the op to time through `jaxops.plan`, as a whole program, in place of `ours`.
     """
 
     operands: tuple[Any, ...]

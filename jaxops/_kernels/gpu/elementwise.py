@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._kernels.gpu.launch import launch
-from jaxops._kernels.gpu.threads import LANES, VECTOR_BYTES, Buffer, Program, Thread
+from jaxops._kernels.gpu.threads.launch import launch
+from jaxops._kernels.gpu.threads.program import LANES, VECTOR_BYTES, Buffer, Program, Thread
 from jaxops._kernels.parts import Formula, Parts, evaluate, is_complex
 
 _VECTORS = 2

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._kernels.gpu.launch import launch, real_view
-from jaxops._kernels.gpu.threads import LANES, VECTOR_BYTES, Buffer, Program, Thread
+from jaxops._kernels.gpu.threads.launch import launch, real_view
+from jaxops._kernels.gpu.threads.program import LANES, VECTOR_BYTES, Buffer, Program, Thread
 from jaxops._math.indexing import Extents
 
 _VECTORS = 2
@@ -55,12 +55,12 @@ def _direct(extents: Extents, words: int, width: int, fill: list[Any]) -> tuple[
     total = batch * outer * count * vectors
     tile = LANES * _VECTORS
 
-    def body(thread: Thread, table: Buffer, where: Buffer, out: Buffer) -> None:
+    def body(thread: Thread, table: Buffer, positions: Buffer, out: Buffer) -> None:
         def locate(vector: Array) -> tuple[Array, Array]:
             vector = jnp.minimum(vector, total - 1) if total % tile else vector
             row, column = vector // vectors, vector % vectors
             group = row // count
-            [position] = where.load(group // outer * count + row % count)
+            [position] = positions.load(group // outer * count + row % count)
             source = group * size + jnp.minimum(position, size - 1)
             return position < size, (source * vectors + column) * width
 
@@ -92,7 +92,7 @@ def _staged(extents: Extents, word: np.dtype, fill: Any) -> tuple[Any, int]:
     batch, outer, size, count, _ = extents
     in_width, out_width = math.gcd(size, VECTOR_BYTES // word.itemsize), math.gcd(count, 4)
 
-    def body(thread: Thread, table: Buffer, where: Buffer, out: Buffer, stage: Buffer) -> None:
+    def body(thread: Thread, table: Buffer, positions: Buffer, out: Buffer, stage: Buffer) -> None:
         def pick(position: Array) -> Array:
             return jnp.where(position < size, stage.load(jnp.minimum(position, size - 1))[0], fill)
 
@@ -106,15 +106,15 @@ def _staged(extents: Extents, word: np.dtype, fill: Any) -> tuple[Any, int]:
         _in_rounds(
             thread,
             count // out_width,
-            lambda i: where.load(thread.block // outer * count + i * out_width, out_width),
+            lambda i: positions.load(thread.block // outer * count + i * out_width, out_width),
             lambda i, at: out.store(thread.block * count + i * out_width, list(map(pick, at))),
         )
 
     return body, batch * outer
 
 
-def gather(table: Array, where: Array, extents: Extents, fill: np.ndarray) -> Array:
-    """The ``(batch, outer, count, width)`` rows at `where`, and `fill` where that is `size`."""
+def gather(table: Array, positions: Array, extents: Extents, fill: np.ndarray) -> Array:
+    """The ``(batch, outer, count, width)`` rows at `positions`, and `fill` where that is `size`."""
     batch, outer, size, count, width = extents
     row = width * table.dtype.itemsize
     word = np.dtype(f"u{math.gcd(row, 4)}")
@@ -129,6 +129,6 @@ def gather(table: Array, where: Array, extents: Extents, fill: np.ndarray) -> Ar
         )
     result = jax.ShapeDtypeStruct((batch, outer, count, width), table.dtype)
     program = Program(
-        "gather", body, blocks, [result], [word, real_view(where.dtype), word], shared
+        "gather", body, blocks, [result], [word, real_view(positions.dtype), word], shared
     )
-    return launch(program, table, where)[0]
+    return launch(program, table, positions)[0]

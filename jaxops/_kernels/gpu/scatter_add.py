@@ -15,10 +15,11 @@ import numpy as np
 from jax import Array
 
 from jaxops._kernels.gpu import sort
-from jaxops._kernels.gpu.launch import launch_each, real_view
-from jaxops._kernels.gpu.threads import VECTOR_BYTES, Buffer, Thread
+from jaxops._kernels.gpu.threads.launch import launch_each, real_view
+from jaxops._kernels.gpu.threads.program import VECTOR_BYTES, Buffer, Thread
 from jaxops._kernels.parts import is_complex
-from jaxops._math.indexing import Extents, accumulator, sort_by_row, table_rows
+from jaxops._math.dtypes import working_dtype
+from jaxops._math.indexing import Extents, sort_by_row, table_rows
 
 _RADIX = 32
 _TOP = 128
@@ -104,15 +105,17 @@ def _add_terms(
     return thread.loop(left, functools.partial(step, first + count - left, 1), sums)
 
 
-def scatter_add(updates: Array, where: Array, extents: Extents, dtype: np.dtype) -> Array:
+def scatter_add(updates: Array, positions: Array, extents: Extents, dtype: np.dtype) -> Array:
     """The ``(batch, outer, size, width)`` table, rounded once to `dtype`."""
     batch, outer, size, count, width = extents
     length, row_count = batch * count, batch * size
     source = real_view(updates.dtype)
-    summed = accumulator(source)
+    summed = working_dtype(source)
     real_width = width * (1 + is_complex(updates))
     short = length <= sort.LONGEST
-    rows, order = sort.sort(table_rows(where, extents)) if short else sort_by_row(where, extents)
+    rows, order = (
+        sort.sort(table_rows(positions, extents)) if short else sort_by_row(positions, extents)
+    )
     starts = sort.run_starts(rows, row_count + 1)
 
     def reader(
@@ -145,7 +148,7 @@ def scatter_add(updates: Array, where: Array, extents: Extents, dtype: np.dtype)
             sorted_rows, run_starts, order, terms, level = buffers
             slot, places = tiling.assign(number, slots)
             [owner] = sorted_rows.load(slot * span + (span - 1))
-            row = jnp.minimum(owner, row_count - 1)
+            row = jnp.minimum(owner, row_count - 1).astype(number.dtype)  # Offsets follow from it.
             [start], [stop] = run_starts.load(row), run_starts.load(row + 1)
             piece = slot * span + start % span
 

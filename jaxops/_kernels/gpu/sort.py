@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._kernels.gpu.launch import launch_each
-from jaxops._kernels.gpu.threads import Buffer, Thread
+from jaxops._kernels.gpu.threads.launch import launch_each
+from jaxops._kernels.gpu.threads.program import Buffer, Thread
 
 LONGEST = 2**18
 """Longer arrays go to XLA's sort. This one is faster at 2**17; the crossover is an estimate."""

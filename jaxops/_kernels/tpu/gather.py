@@ -50,18 +50,18 @@ def _take(table: Array, rows: Array, fill: np.ndarray) -> Array:
     )(tiling.chunked(rows), table)
 
 
-def gather(table: Array, where: Array, extents: Extents, fill: np.ndarray) -> Array:
-    """The ``(batch, outer, count, width)`` rows at `where`, and `fill` where that is `size`."""
+def gather(table: Array, positions: Array, extents: Extents, fill: np.ndarray) -> Array:
+    """The ``(batch, outer, count, width)`` rows at `positions`, and `fill` where that is `size`."""
     if is_complex(table):
-        real = gather(table.real, where, extents, fill.real)
-        return lax.complex(real, gather(table.imag, where, extents, fill.imag))
+        real = gather(table.real, positions, extents, fill.real)
+        return lax.complex(real, gather(table.imag, positions, extents, fill.imag))
     if table.dtype.itemsize < 4:
         word = np.dtype(f"u{table.dtype.itemsize}")
         words = table.view(word).astype(np.uint32)
-        words = gather(words, where, extents, fill.view(word).astype(np.uint32))
+        words = gather(words, positions, extents, fill.view(word).astype(np.uint32))
         return words.astype(word).view(table.dtype)
     batch, _, size, count, _ = extents
-    where = where.reshape(batch, count)
-    first = lax.broadcasted_iota(where.dtype, where.shape, 0) * size
-    rows = jnp.where(where < size, first + where, -1).reshape(-1)
+    positions = positions.reshape(batch, count)
+    first = lax.broadcasted_iota(positions.dtype, positions.shape, 0) * size
+    rows = jnp.where(positions < size, first + positions, -1).reshape(-1)
     return from_rows(_take(to_rows(table, extents), rows, fill.view(np.int32)), extents)

@@ -78,10 +78,10 @@ def _sum_runs(updates: Array, order: Array, ends: Array, size: int) -> Array:
     )(tiling.chunked(order), tiling.chunked(ends), updates, zeros)
 
 
-def scatter_add(updates: Array, where: Array, extents: Extents, dtype: np.dtype) -> Array:
+def scatter_add(updates: Array, positions: Array, extents: Extents, dtype: np.dtype) -> Array:
     """The ``(batch, outer, size, width)`` table, rounded once to `dtype`."""
     size = extents.batch * extents.size
-    rows, order = sort_by_row(where, extents)
+    rows, order = sort_by_row(positions, extents)
     # Dropped indices sort last, as row `size`. Their run never ends, so it is never written.
     ends = jnp.where(rows != jnp.pad(rows[1:], (0, 1), constant_values=size), rows, -1)
 

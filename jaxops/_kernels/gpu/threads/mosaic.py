@@ -14,8 +14,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import gpu
 
-from jaxops._compat import READ_ONLY_REF
-from jaxops._kernels.gpu.threads import Carry, Program, register_dtype
+from jaxops._core.compat import READ_ONLY_REF
+from jaxops._kernels.gpu.threads.program import Carry, Program, register_dtype
 
 # Mosaic holds a scalar as one register in each thread. It expects the threads to agree on it, but
 # only its automatic barriers rely on that, and we turn those off.

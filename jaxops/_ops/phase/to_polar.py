@@ -13,14 +13,16 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
-from jaxops._elementwise import define_elementwise
+from jaxops._core.elementwise import define_elementwise
+from jaxops._core.op import Call, Request, jitted, op
+from jaxops._core.operands import check_dtype, convert, operand, promote_inexact
+from jaxops._core.target import Target
 from jaxops._math import arctan
-from jaxops._math.indexing import accumulator
-from jaxops._operands import Call, check_dtype, convert, operand, promote_inexact, traced
-from jaxops._routes import Target
+from jaxops._math.dtypes import working_dtype
 
 
-def to_polar(z: ArrayLike) -> tuple[Array, Array]:
+@op("z")
+def to_polar(z: ArrayLike) -> Call[tuple[Array, Array]]:
     """``(abs, angle)`` of `z`: the inverse of `polar`, with derivatives that stay finite.
 
     Neither result uses an epsilon or overflows needlessly. The derivatives are right wherever they
@@ -38,11 +40,7 @@ def to_polar(z: ArrayLike) -> tuple[Array, Array]:
         >>> print(jax.grad(lambda z: to_polar(z)[1])(0j) == 0)
         True
     """
-    return prepare(z).run()
-
-
-def prepare(z: Any) -> Call:
-    return Call(_to_polar, None, (operand("to_polar", "z", z),))
+    return Call(_to_polar, (operand("to_polar", "z", z),))
 
 
 def _number(op: str, z: Array) -> Array:
@@ -50,32 +48,29 @@ def _number(op: str, z: Array) -> Array:
     return promote_inexact(z)[0]
 
 
-@traced
-def _to_polar(_: None, z: Array) -> tuple[Array, Array]:
+@jitted
+def _to_polar(_: Request, z: Array) -> tuple[Array, Array]:
     z = _number("to_polar", z)
     if z.dtype.kind != "c":
-        z = convert(z, accumulator(z.dtype), jax.typeof(z).weak_type)
+        z = convert(z, working_dtype(z.dtype), jax.typeof(z).weak_type)
         z = lax.complex(z, jnp.zeros_like(z))
     length, angle = to_polar_p.bind(z)
     return length, angle
 
 
-def abs2(z: ArrayLike) -> Array:
+@op("z")
+def abs2(z: ArrayLike) -> Call[Array]:
     """``z.real**2 + z.imag**2``. Unlike that of ``abs(z)**2``, its Hessian at 0 is right.
 
     Examples:
         >>> print(abs2(3 + 4j))
         25.0
     """
-    return prepare_abs2(z).run()
+    return Call(_abs2, (operand("abs2", "z", z),))
 
 
-def prepare_abs2(z: Any) -> Call:
-    return Call(_abs2, None, (operand("abs2", "z", z),))
-
-
-@traced
-def _abs2(_: None, z: Array) -> Array:
+@jitted
+def _abs2(_: Request, z: Array) -> Array:
     z = _number("abs2", z)
     return lax.real(z) ** 2 + lax.imag(z) ** 2 if z.dtype.kind == "c" else z**2
 
@@ -134,6 +129,7 @@ def _to_polar_xla(target: Target, z: Array) -> list[Array]:
 
 to_polar_p = define_elementwise(
     "to_polar",
+    op="to_polar",
     definition=_define_to_polar,
     xla=_to_polar_xla,
     jvp=_to_polar_jvp,
@@ -141,6 +137,7 @@ to_polar_p = define_elementwise(
 )
 direction_p = define_elementwise(
     "direction",
+    op="to_polar",
     definition=_define_direction,
     xla=lambda target, z: arctan.direction(lax.real(z), lax.imag(z)),
     jvp=_direction_jvp,

@@ -12,13 +12,13 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxops._kernels.gpu.threads import LANES, Buffer, Program, Thread
+from jaxops._kernels.gpu.threads.program import LANES, Buffer, Program, Thread
 
 # The lowering rules import Pallas, which takes longer than the rest of jaxops together.
 
 
 def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, program: Program) -> Any:
-    from jaxops._kernels.gpu import mosaic
+    from jaxops._kernels.gpu.threads import mosaic
 
     # XLA has no free view of a complex array as floats, and Pallas no complex refs. But a kernel
     # gets only pointers. So it is traced at the types of its views, and its custom call is given
@@ -34,7 +34,7 @@ def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, program: Program)
 
 
 def _interpret(*operands: Array, program: Program) -> list[Array]:
-    from jaxops._kernels.gpu import interpreter
+    from jaxops._kernels.gpu.threads import interpreter
 
     return interpreter.run(program, *operands)
 

@@ -16,8 +16,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
-from jaxops._primitive import Rule, bind, define, is_zero, of_operands
-from jaxops._routes import Kernel, Routes
+from jaxops._core.lowering import Kernel, Routes
+from jaxops._core.primitive import Rule, bind, define, is_zero, of_operands
 
 
 def _batch(primitive: Primitive, operands: Sequence[Array], dims: Any, **params: Any) -> Any:
@@ -86,6 +86,7 @@ def taylor_terms(definition: Rule, primals: Any, series: Any, **params: Any) -> 
 def define_elementwise(
     name: str,
     *,
+    op: str,
     definition: Rule,
     xla: Rule,
     kernels: Mapping[str, Kernel] | None = None,
@@ -96,6 +97,7 @@ def define_elementwise(
 ) -> Primitive:
     """Registers an elementwise primitive.
 
+    `op` is the function that users call, which errors name.
     `definition` is its meaning in other JAX ops. It is never run for a value: it gives the
     results' types, with their shardings and weak types, and the default JVP and Taylor series.
     Every result has the operands' joint shape, and so may the cotangents that `transpose` gives.
@@ -124,7 +126,7 @@ def define_elementwise(
 
     return define(
         name,
-        Routes(name.split("_")[0], xla, _per_shard, kernels or {}),
+        Routes(op, xla, _per_shard, kernels or {}),
         result=result,
         jvp=jvp or derived_jvp,
         batch=_batch,

@@ -1,8 +1,8 @@
 """What every op does to its arguments before it binds a primitive."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,46 +10,22 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._errors import MissingOperandError, check_option
-from jaxops._shape import Shape
-
-Implementation = Literal["auto", "xla", "pallas"]
+from jaxops._core.errors import MissingOperandError
+from jaxops._core.shape import Shape
 
 # Specs are for `validate` and `plan`. The commonest types come first, for the eager path.
 _OPERAND_TYPES = (Array, np.ndarray, float, int, complex, np.generic, jax.ShapeDtypeStruct)
 
 
-class Call(NamedTuple):
-    """A call of an op, with everything done that needs the caller's own values.
-
-    `function` is jitted. It takes `options`, which is static, and then the operands.
-    """
-
-    function: Any
-    options: Any
-    operands: tuple
-
-    def run(self) -> Any:
-        return self.function(self.options, *self.operands)
-
-
-def traced(function: Callable[..., Any]) -> Any:
-    """Makes the function of a `Call`. It is jitted, which keeps an eager call cheap."""
-
-    @functools.wraps(function)
-    def on_arrays(options: Any, *operands: Any) -> Any:
-        # With jit disabled, nothing else turns scalars into arrays.
-        return function(options, *jax.tree.map(jnp.asarray, operands))
-
-    return jax.jit(on_arrays, static_argnums=0, inline=True)
-
-
 def operand(op: str, name: str, value: Any) -> Any:
     """`value`, if it is what `jax.numpy` takes as an array."""
     if isinstance(value, _OPERAND_TYPES):
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "OSUMmT":
+        if not isinstance(value, np.ndarray | np.generic):
+            return value
+        if value.dtype.kind in "OSUMmT":
             raise TypeError(f"{op}: {name} must have a numeric dtype; got {value.dtype}.")
-        return value
+        # Once a jitted function is compiled, it reads the bytes of an array in any order as native.
+        return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
     if value is None:
         raise MissingOperandError(f"{op}: {name} is missing: expected an array; got None.")
     if hasattr(value, "__jax_array__"):
@@ -57,12 +33,6 @@ def operand(op: str, name: str, value: Any) -> Any:
     raise TypeError(
         f"{op}: {name} must be a JAX array, a NumPy array or a scalar; got {type(value).__name__}."
     )
-
-
-def route(op: str, implementation: str) -> str:
-    """`implementation`, if it names a route."""
-    check_option(op, "implementation", implementation, ("auto", "xla", "pallas"))
-    return implementation
 
 
 def check_dtype(op: str, name: str, x: Any, accepted: str, *kinds: Any) -> None:
@@ -98,6 +68,14 @@ def convert(x: Array, dtype: DTypeLike, weak_type: bool) -> Array:
     return lax.convert_element_type_p.bind(
         x, new_dtype=np.dtype(dtype), weak_type=weak_type, sharding=None
     )
+
+
+def integers_as(values: Any, dtype: DTypeLike) -> np.ndarray:
+    """Integers from the host in `dtype`, or as they are if it does not hold them."""
+    values = np.asarray(values)
+    info = jnp.iinfo(dtype)
+    fits = values.size == 0 or info.min <= int(values.min()) <= int(values.max()) <= info.max
+    return values.astype(dtype) if fits else values
 
 
 def align_ranks(op: str, operands: Sequence[Array]) -> list[Array]:

@@ -10,7 +10,7 @@ import jax
 from jax import export
 from jax.typing import DTypeLike
 
-from jaxops._errors import check_option
+from jaxops._core.errors import check_option
 
 _LAYOUTS = ("NHWC", "NCHW")
 

@@ -1,7 +1,7 @@
-"""phasor, and the pairs of floats that carry a float64 into it."""
+"""phasor."""
 
-import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,77 +11,28 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
-from jaxops._elementwise import define_elementwise, taylor_terms
-from jaxops._math.indexing import accumulator
+from jaxops._core.elementwise import define_elementwise, taylor_terms
+from jaxops._core.op import Call, Request, jitted, op
+from jaxops._core.operands import align_ranks, check_real, convert, inexact_type, operand
+from jaxops._core.primitive import bind, is_zero
+from jaxops._core.target import Target
+from jaxops._math.dtypes import working_dtype
 from jaxops._math.turns import sincos_of_product, total
-from jaxops._operands import Call, align_ranks, check_real, convert, inexact_type, operand, traced
-from jaxops._primitive import bind, is_zero
-from jaxops._routes import Target
+from jaxops._ops.phase.split import Split, split_on_host
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Split:
-    """A number as the sum of two float32 arrays, which hold 48 bits of it. `split` makes one.
-
-    Attributes:
-        high: the number, rounded.
-        low: what that rounding lost.
-    """
-
-    high: Array
-    low: Array
+def _conform(arguments: Mapping[str, Any], operands: tuple, planned: tuple) -> tuple:
+    """Integers from the host are split only if they need it, or if the planned ones did."""
+    return tuple(
+        split_on_host("phasor", "an operand", x)
+        if isinstance(form, Split) and isinstance(x, int | np.ndarray | np.generic)
+        else x
+        for x, form in zip(operands, planned)
+    )
 
 
-def split(a: ArrayLike | Split) -> Split:
-    """`a` as a high and a low float32: a pytree that `phasor` takes as either operand.
-
-    With x64 off, JAX rounds a float64 argument of a jitted function to float32. Split it first,
-    outside the function, and its extra bits survive.
-
-    Examples:
-        >>> pair = split(0.1)
-        >>> print(pair.high, pair.low)
-        0.1 -1.4901161e-09
-    """
-    if isinstance(a, Split):
-        return a
-    a = operand("split", "a", a)
-    if isinstance(a, Array):
-        return _split(None, a)
-    return jax.tree.map(jnp.asarray, _split_on_host("split", "a", a))
-
-
-def _split_on_host(op: str, name: str, a: Any) -> Split:
-    if isinstance(a, int) and a.bit_length() > 128:
-        raise ValueError(f"{op}: {name} must be within float32's range; got {a.bit_length()} bits.")
-    a = np.asarray(a, np.float64 if isinstance(a, int) else None)
-    check_real(op, name, a)
-    a = a.astype(np.float64)
-    with np.errstate(over="ignore", invalid="ignore", under="ignore"):
-        high = a.astype(np.float32)
-        low = np.where(np.isfinite(high), a - high, 0).astype(np.float32)
-    if np.any(np.isinf(high) & np.isfinite(a)):
-        largest = np.abs(a[np.isfinite(a)]).max()
-        raise ValueError(f"{op}: {name} must be within float32's range; got {largest:g}.")
-    return Split(high, low)  # type: ignore[arg-type]
-
-
-@traced
-def _split(_: None, a: Array) -> Split:
-    check_real("split", "a", a)
-    if jnp.issubdtype(a.dtype, jnp.integer) and a.dtype.itemsize == 4:
-        low = jnp.where((a > 2**24) | (a < (-(2**24) if a.dtype.kind == "i" else 0)), a & 255, 0)
-        return Split((a - low).astype(np.float32), low.astype(np.float32))
-    if a.dtype.itemsize < 8:
-        return Split(a.astype(np.float32), jnp.zeros_like(a, np.float32))
-    a = a.astype(np.float64)
-    high = lax.reduce_precision(a, 8, 23)  # XLA may skip a conversion to float32 and back.
-    low = jnp.where(jnp.isfinite(high), a - high, 0)
-    return Split(high.astype(np.float32), lax.stop_gradient(low).astype(np.float32))
-
-
-def phasor(x: ArrayLike | Split, freq: ArrayLike | Split) -> Array:
+@op("x", "freq", conform=_conform, from_float64_spec=lambda spec: Split(spec, spec))
+def phasor(x: ArrayLike | Split, freq: ArrayLike | Split) -> Call[Array]:
     """``exp(2j*pi*x*freq)``, with the product taken exactly.
 
     The whole cycles of the product are dropped in integer arithmetic, so the phase does not decay
@@ -99,11 +50,7 @@ def phasor(x: ArrayLike | Split, freq: ArrayLike | Split) -> Array:
         >>> print(phasor(jnp.int32(2_000_000_001), 0.25).imag)
         1.0
     """
-    return prepare(x, freq).run()
-
-
-def prepare(x: Any, freq: Any) -> Call:
-    return Call(_phasor, None, (_keep_bits("x", x), _keep_bits("freq", freq)))
+    return Call(_phasor, (_keep_bits("x", x), _keep_bits("freq", freq)))
 
 
 def _keep_bits(name: str, value: Any) -> Any:
@@ -119,7 +66,7 @@ def _keep_bits(name: str, value: Any) -> Any:
     if host.dtype.itemsize < 8 or host.dtype.kind == "c":
         return value
     if host.dtype.kind == "f":
-        pair = _split_on_host("phasor", name, value)
+        pair = split_on_host("phasor", name, value)
         return jax.tree.map(float, pair) if type(value) is float else pair  # A scalar stays weak.
     if host.size == 0 or -(2**31) <= host.min() <= host.max() < 2**31:
         return value if isinstance(value, int) else host.astype(np.int32)
@@ -128,11 +75,11 @@ def _keep_bits(name: str, value: Any) -> Any:
             f"phasor: integers in {name} must be at most 2**48 in size to be taken exactly; got "
             f"some in [{host.min()}, {host.max()}]. Set jax_enable_x64 to use 64-bit integers."
         )
-    return _split_on_host("phasor", name, value)
+    return split_on_host("phasor", name, value)
 
 
-@traced
-def _phasor(_: None, x: Array | Split, freq: Array | Split) -> Array:
+@jitted
+def _phasor(_: Request, x: Array | Split, freq: Array | Split) -> Array:
     parts = []
     for name, value in ("x", x), ("freq", freq):
         for part in jax.tree.leaves(value):
@@ -141,7 +88,7 @@ def _phasor(_: None, x: Array | Split, freq: Array | Split) -> Array:
             parts.append(part.astype(np.int32) if narrow else part)
     with jax.numpy_dtype_promotion("standard"):
         common, weak_type = inexact_type(*parts)
-    dtype = accumulator(common)
+    dtype = working_dtype(common)
     x_parts = len(jax.tree.leaves(x))
     value = bind(phasor_p, *align_ranks("phasor", parts), x_parts=x_parts, dtype=dtype)
     return convert(value, value.dtype, weak_type)
@@ -176,4 +123,6 @@ def _taylor(primitive: Primitive, parts: Any, series: Any, **params: Any) -> Any
     return value, [value * term for term in taylor_terms(_definition, parts, series, **params)]
 
 
-phasor_p = define_elementwise("phasor", definition=_definition, xla=_xla, jvp=_jvp, taylor=_taylor)
+phasor_p = define_elementwise(
+    "phasor", op="phasor", definition=_definition, xla=_xla, jvp=_jvp, taylor=_taylor
+)

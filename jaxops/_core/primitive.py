@@ -10,7 +10,8 @@ from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxops._routes import PLATFORMS, Routes, lower
+from jaxops._core.lowering import Routes, check_implementation, lower
+from jaxops._core.target import PLATFORMS
 
 Rule = Callable[..., Any]
 
@@ -29,6 +30,11 @@ def bind(primitive: Primitive, *operands: Any, **params: Any) -> Any:
     return primitive.bind(*cast, **params)
 
 
+def _result(rule: Rule, op: str, *avals: Any, **params: Any) -> Any:
+    check_implementation(op, params.get("implementation", "auto"))
+    return rule(*avals, **params)
+
+
 def _batch(
     rule: Rule, primitive: Primitive, _: Any, operands: Any, dims: Any, **params: Any
 ) -> Any:
@@ -45,11 +51,14 @@ def define(
     result: Rule,
     jvp: Rule,
     batch: Rule,
-    taylor: Rule,
+    taylor: Rule | None = None,
     transpose: Rule | None = None,
     multiple_results: bool = False,
 ) -> Primitive:
     """Registers a primitive.
+
+    One with kernels takes the parameter `implementation`, and ``alone=True`` from a caller who
+    knows that it has no neighbours to fuse with.
 
     Args:
         name: its name in a jaxpr.
@@ -57,7 +66,7 @@ def define(
         result: ``result(*avals, **params)``, the abstract evaluation.
         jvp: ``jvp(primitive, primals, tangents, **params)``. A tangent may be `ad.Zero`.
         batch: ``batch(primitive, operands, dims, **params)``. At least one dim is not None.
-        taylor: ``taylor(primitive, primals, series, **params)``, the rule for `jet`.
+        taylor: ``taylor(primitive, primals, series, **params)``, the rule for `jet`, if any.
         transpose: ``transpose(cotangent, *operands, **params)``, where it is linear.
         multiple_results: whether it returns a sequence.
     """
@@ -65,12 +74,13 @@ def define(
     ROUTES[primitive] = routes
     primitive.multiple_results = multiple_results
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
-    primitive.def_abstract_eval(result)
+    primitive.def_abstract_eval(functools.partial(_result, result, routes.op))
     ad.primitive_jvps[primitive] = functools.partial(jvp, primitive)
     if transpose is not None:
         ad.primitive_transposes[primitive] = transpose
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, batch, primitive)
-    jet.jet_rules[primitive] = functools.partial(taylor, primitive)
+    if taylor is not None:
+        jet.jet_rules[primitive] = functools.partial(taylor, primitive)
     mlir.register_lowering(primitive, functools.partial(lower, routes, "other"))
     for platform in PLATFORMS:
         mlir.register_lowering(primitive, functools.partial(lower, routes, platform), platform)

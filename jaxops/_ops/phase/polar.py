@@ -18,27 +18,21 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from jaxops._elementwise import define_elementwise
+from jaxops._core.elementwise import define_elementwise
+from jaxops._core.op import Call, Implementation, Request, jitted, op
+from jaxops._core.operands import align_ranks, check_real, convert, inexact_type, operand
+from jaxops._core.primitive import bind, is_zero
+from jaxops._core.target import Target
 from jaxops._kernels import formulas
 from jaxops._kernels.parts import Formula, Parts, evaluate
-from jaxops._math import sincos, sincos_doubles
-from jaxops._math.indexing import accumulator
-from jaxops._operands import (
-    Call,
-    Implementation,
-    align_ranks,
-    check_real,
-    convert,
-    inexact_type,
-    operand,
-    route,
-    traced,
-)
-from jaxops._primitive import bind, is_zero
-from jaxops._routes import Target
+from jaxops._math import sincos, sincos_float64
+from jaxops._math.dtypes import working_dtype
 
 
-def polar(abs: ArrayLike, angle: ArrayLike, *, implementation: Implementation = "auto") -> Array:
+@op("abs", "angle")
+def polar(
+    abs: ArrayLike, angle: ArrayLike, *, implementation: Implementation = "auto"
+) -> Call[Array]:
     """The complex number ``abs*cos(angle) + 1j*abs*sin(angle)``.
 
     This is Huawei CANN's aclnnPolar, and `torch.polar`. Special values are those of the two IEEE
@@ -59,32 +53,28 @@ def polar(abs: ArrayLike, angle: ArrayLike, *, implementation: Implementation = 
         >>> print(jax.grad(lambda r: polar(r, 0.5).real)(-3.0))
         0.87758255
     """
-    return prepare(abs, angle, implementation=implementation).run()
-
-
-def prepare(abs: Any, angle: Any, *, implementation: str = "auto") -> Call:
     operands = operand("polar", "abs", abs), operand("polar", "angle", angle)
-    return Call(_polar, route("polar", implementation), operands)
+    return Call(_polar, operands, implementation)
 
 
-@traced
-def _polar(implementation: str, abs: Array, angle: Array) -> Array:
+@jitted
+def _polar(request: Request, abs: Array, angle: Array) -> Array:
     check_real("polar", "abs", abs)
     check_real("polar", "angle", angle)
     common, weak_type = inexact_type(abs, angle)
-    # A half stays as it is, but must not round the other operand.
+    # A 16-bit float stays as it is, but must not round the other operand.
     operands = [
-        convert(x, common if x.dtype == common else accumulator(common), weak_type)
+        convert(x, common if x.dtype == common else working_dtype(common), weak_type)
         for x in (abs, angle)
     ]
-    return bind(polar_p, *align_ranks("polar", operands), implementation=implementation)
+    return bind(polar_p, *align_ranks("polar", operands), **request.route)
 
 
 # The formulas, for both routes.
 
 
 def _widen(x: Array) -> Array:
-    return convert(x, accumulator(x.dtype), jax.typeof(x).weak_type)
+    return convert(x, working_dtype(x.dtype), jax.typeof(x).weak_type)
 
 
 def _value(sin: Array, cos: Array, abs: Array) -> Parts:
@@ -110,7 +100,7 @@ def _sincos(target: Target, angle: Array) -> tuple[Array, Array]:
     """sin and cos of any angle, without a branch."""
     if angle.dtype == np.float64:
         return lax.sin(angle), lax.cos(angle)
-    sin, cos = (sincos_doubles if target.fast_doubles else sincos).of_any(angle)
+    sin, cos = (sincos_float64 if target.fast_float64 else sincos).of_any(angle)
     if target.platform != "cpu":
         return sin, cos
     small, (small_sin, small_cos) = abs(angle) < sincos.SMALL, sincos.of_small(angle)
@@ -166,16 +156,16 @@ def _any_large(angle: Array) -> Array:
 # The definitions, in JAX's own ops and polar.
 
 
-def _define_value(abs: Array, angle: Array, *, implementation: str) -> Array:
+def _define_value(abs: Array, angle: Array, **route: Any) -> Array:
     abs, angle = _widen(abs), _widen(angle)
     return lax.complex(abs * lax.cos(angle), abs * lax.sin(angle))
 
 
 def _define_linear(
-    formula: Formula, abs: Array, angle: Array, *rest: Array, implementation: str, wrt: Any
+    formula: Formula, abs: Array, angle: Array, *rest: Array, wrt: Any, **route: Any
 ) -> Any:
     one = convert(jnp.asarray(1.0), angle.dtype, weak_type=True)
-    unit = bind(polar_p, one, angle, implementation=implementation)
+    unit = bind(polar_p, one, angle, **route)
     result = formula(lax.imag(unit), lax.real(unit), _widen(abs), *rest, wrt=wrt)
     return lax.complex(*result) if isinstance(result, Parts) else result
 
@@ -246,6 +236,7 @@ def _transpose_cotangent(
 def _define(name: str, formula: Formula, definition: Callable[..., Any], **rules: Any) -> Primitive:
     return define_elementwise(
         name,
+        op="polar",
         definition=definition,
         xla=functools.partial(_xla, formula),
         kernels=formulas.kernels(name, functools.partial(_without_branches, formula)),

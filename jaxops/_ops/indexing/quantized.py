@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._operands import check_dtype, check_real, operand
+from jaxops._core.operands import check_dtype, check_real, operand
 
 
 def _real_number(value: Any) -> float:

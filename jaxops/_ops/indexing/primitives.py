@@ -17,10 +17,11 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
+from jaxops._core.primitive import bind, define, is_zero
+from jaxops._core.shape import Shape
 from jaxops._math.indexing import table_shape
-from jaxops._ops import gather_routes, gather_sharding
-from jaxops._primitive import bind, define, is_zero
-from jaxops._shape import Shape
+from jaxops._ops.indexing import routes
+from jaxops._ops.indexing import sharding as shardings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ def _gather_result(
             f"{axis} of x, whose shape is {table.dims}."
         )
     shape = Shape((*table[:axis], *count, *table[axis + 1 :]))
-    sharding = gather_sharding.of_gathered(x, indices, axis, batch_dims, out_sharding)
+    sharding = shardings.of_gathered(x, indices, axis, batch_dims, out_sharding)
     return x.update(shape=shape.dims, sharding=sharding)
 
 
@@ -66,13 +67,19 @@ def _scatter_result(
     out_sharding: Any,
     **_: Any,
 ) -> ShapedArray:
+    index_dims = (*updates.shape[:batch_dims], *updates.shape[axis:][: indices.ndim - batch_dims])
+    if index_dims != indices.shape:
+        raise ValueError(
+            f"scatter_add: updates must have one slice for each index; got updates of shape "
+            f"{updates.shape} for indices of shape {indices.shape} and axis {axis}."
+        )
     shape = table_shape(updates.shape, indices.shape, axis, batch_dims, size)
     sharding = out_sharding or updates.sharding.update(spec=jax.P())
     return updates.update(shape=shape, sharding=sharding)
 
 
 def _linear_part(primitive: Primitive, x: Array, indices: Array, params: dict[str, Any]) -> Array:
-    if "fill" in params:
+    if primitive is gather_p:
         params = params | {"fill": Fill.of(0, x.dtype)}
     return bind(primitive, x, indices, **params)
 
@@ -136,14 +143,14 @@ def _batch(
         x = batching.bdim_at_front(x, x_dim, mapped.shape[dim], mesh_axis)
         indices = jnp.moveaxis(indices, index_dim, 0)
         out_dim, axis, batch_dims = 0, axis + 1, batch_dims + 1
-    out_sharding = gather_sharding.with_dimension(out_sharding, out_dim, mesh_axis)
+    out_sharding = shardings.with_dimension(out_sharding, out_dim, mesh_axis)
     params |= {"axis": axis, "batch_dims": batch_dims, "out_sharding": out_sharding}
     return bind(primitive, x, indices, **params), out_dim
 
 
 gather_p = define(
     "gather",
-    gather_routes.GATHER,
+    routes.GATHER,
     result=_gather_result,
     jvp=_jvp,
     batch=_batch,
@@ -152,7 +159,7 @@ gather_p = define(
 )
 scatter_add_p = define(
     "scatter_add",
-    gather_routes.SCATTER_ADD,
+    routes.SCATTER_ADD,
     result=_scatter_result,
     jvp=_jvp,
     batch=_batch,

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.sharding import ManualAxisType
 
-from jaxops._kernels.gpu.threads import LANES, Carry, Program, register_dtype
+from jaxops._kernels.gpu.threads.program import LANES, Carry, Program, register_dtype
 from jaxops._kernels.parts import is_complex
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._math import sincos, sincos_doubles
+from jaxops._math import sincos, sincos_float64
 from ulp import any_normal, assert_identical, assert_within, from_parts, wide
 
 HALVES = pytest.mark.parametrize("half", [jnp.float16, jnp.bfloat16])
@@ -75,7 +75,7 @@ def below_small(angle, sin, cos):
 
 @pytest.mark.parametrize(
     ("function", "x64"),
-    [(sincos.of_any, False), (sincos.of_small, False), (sincos_doubles.of_any, True)],
+    [(sincos.of_any, False), (sincos.of_small, False), (sincos_float64.of_any, True)],
     ids=["of_any", "of_small", "doubles"],
 )
 def test_each_sincos_is_within_one_ulp(function, x64, sample):

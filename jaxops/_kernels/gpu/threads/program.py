@@ -5,7 +5,7 @@ address of its own and skip a store, which is what gathers and odd sizes need.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import jax
@@ -13,7 +13,9 @@ import numpy as np
 from jax import Array
 
 LANES = 128
-"""Threads in a block: one warpgroup."""
+"""Threads in a warpgroup, which is a block unless its program asks for several."""
+WARP = 32
+"""Consecutive threads that can read each other's registers."""
 VECTOR_BYTES = 16
 """The widest load or store of one thread."""
 
@@ -35,6 +37,12 @@ class Buffer(Protocol):
 
     def store(self, offset: Any, values: Sequence[Array]) -> None: ...
 
+    def atomic_add(self, offset: Any, value: Array) -> Array:
+        """Adds to an integer of 32 or 64 bits, which wraps, and gives its value from before."""
+
+    def atomic_max(self, offset: Any, value: Array) -> None:
+        """Raises an unsigned integer of 32 bits to at least `value`."""
+
 
 class Thread(Protocol):
     """`block` and `lane` have an unsigned type that holds every offset."""
@@ -49,7 +57,13 @@ class Thread(Protocol):
         """Runs ``carry = step(i, carry)`` for each ``i < count``. Threads may differ in `count`."""
 
     def barrier(self) -> None:
-        """Waits for the block's stores to shared memory."""
+        """Waits for the block's loads and stores. All of its threads must get here together."""
+
+    def shuffle(self, value: Array, source: Array) -> Array:
+        """The `value`, of 32 or 64 bits, of thread number `source` in this one's warp.
+
+        All the threads of the warp must get here together.
+        """
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,6 +77,9 @@ class Program:
         results: the results' types.
         views: the dtype in which the body sees the bytes of each operand and then of each result.
         shared: flat buffers that the threads of a block share.
+        threads: how many threads a block has: a multiple of `LANES`, up to 1024.
+        in_place: for a result that starts as a copy of an operand, its number and the operand's.
+            The two may be the same memory, so the body uses only the result.
     """
 
     name: str
@@ -71,6 +88,8 @@ class Program:
     results: Sequence[jax.ShapeDtypeStruct]
     views: Sequence[Any]
     shared: Sequence[jax.ShapeDtypeStruct] = ()
+    threads: int = LANES
+    in_place: Mapping[int, int] = dataclasses.field(default_factory=dict)
 
     def viewed(self, operands: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
         """The flat types that the body sees, for the operands and then the results."""
@@ -81,5 +100,5 @@ class Program:
 
     def index_dtype(self, operands: Sequence[Any]) -> np.dtype:
         """The type of offsets: unsigned, so division is cheap, with room for a last block."""
-        largest = max(self.blocks * LANES, *(x.size for x in self.viewed(operands)))
+        largest = max(self.blocks * self.threads, *(x.size for x in self.viewed(operands)))
         return np.dtype(np.uint32 if largest < 2**32 - 2**20 else np.uint64)

@@ -11,8 +11,9 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec, reshard
 
-from jaxops._math.indexing import accumulator, positions
-from jaxops._primitive import Rule
+from jaxops._core.primitive import Rule
+from jaxops._math.dtypes import working_dtype
+from jaxops._math.indexing import to_positions
 
 Layout = list[tuple[Any, ...]]
 """The mesh axes of each dimension."""
@@ -121,11 +122,11 @@ def scatter_add_per_shard(
     def on_shard(updates: Array, indices: Array) -> Array:
         share = size // devices(owned)
         changes: dict[str, Any] = (
-            {"dtype": accumulator(updates.dtype)} if devices(summed) > 1 else {}
+            {"dtype": working_dtype(updates.dtype)} if devices(summed) > 1 else {}
         )
         if owned and size:
-            where = positions(indices, size, params["mode"]) - lax.axis_index(owned) * share
-            indices = jnp.where(where < 0, share, where)
+            positions = to_positions(indices, size, params["mode"]) - lax.axis_index(owned) * share
+            indices = jnp.where(positions < 0, share, positions)
             changes |= {"size": share, "mode": "fill"}
         part = local(updates, indices, **params | changes)
         for dim, axes in enumerate(scattered):

@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.lowering import Kernel, Routes
+from jaxops._core.target import Target
 from jaxops._kernels.gpu import gather as gpu_gather
 from jaxops._kernels.gpu import scatter_add as gpu_scatter
 from jaxops._kernels.tpu import gather as tpu_gather
 from jaxops._kernels.tpu import scatter_add as tpu_scatter
-from jaxops._math.indexing import Extents, accumulator, positions, table_shape
+from jaxops._math.dtypes import working_dtype
+from jaxops._math.indexing import Extents, table_shape, to_positions
 from jaxops._math.segments import ordered_scatter_add
-from jaxops._ops import gather_sharding
-from jaxops._routes import Kernel, Routes, Target
+from jaxops._ops.indexing import sharding
 
 
 class _Problem(NamedTuple):
@@ -24,26 +26,30 @@ class _Problem(NamedTuple):
     table: tuple
     rows: tuple
     extents: Extents
-    where: Array
+    positions: Array
     axis: int
     batch_dims: int
 
     @classmethod
+    def of_scatter(cls, updates: Array, indices: Array, *, size: Any, **params: Any) -> "_Problem":
+        table = table_shape(
+            updates.shape, indices.shape, params["axis"], params["batch_dims"], size
+        )
+        return cls.of(table, indices, **params)
+
+    @classmethod
     def of(
-        cls, x: Array, indices: Array, *, axis: int, batch_dims: int, mode: str, **params: Any
+        cls, table: tuple, indices: Array, *, axis: int, batch_dims: int, mode: str, **params: Any
     ) -> "_Problem":
-        table = x.shape
-        if "size" in params:
-            table = table_shape(x.shape, indices.shape, axis, batch_dims, params["size"])
         rows = (*table[:axis], *indices.shape[batch_dims:], *table[axis + 1 :])
         extents = Extents.of(table, indices.shape, axis, batch_dims)
-        return cls(table, rows, extents, positions(indices, table[axis], mode), axis, batch_dims)
+        return cls(table, rows, extents, to_positions(indices, table[axis], mode), axis, batch_dims)
 
     @property
     def dimension_numbers(self) -> tuple[tuple[int, ...], ...]:
         """The fields of lax's numbers, which come in the same order for gather and scatter."""
         batch = tuple(range(self.batch_dims))
-        inner = range(self.axis + self.where.ndim - self.batch_dims, len(self.rows))
+        inner = range(self.axis + self.positions.ndim - self.batch_dims, len(self.rows))
         return (
             (*range(self.batch_dims, self.axis), *inner),
             (self.axis,),
@@ -54,18 +60,18 @@ class _Problem(NamedTuple):
 
 
 def _gather(target: Target, x: Array, indices: Array, *, fill: Any, **params: Any) -> Array:
-    problem = _Problem.of(x, indices, **params)
+    problem = _Problem.of(x.shape, indices, **params)
     if 0 in problem.rows:
         return jnp.zeros(problem.rows, x.dtype)
-    axis, batch_dims, where = problem.axis, problem.batch_dims, problem.where
+    axis, batch_dims, positions = problem.axis, problem.batch_dims, problem.positions
     sizes = [1 if d < batch_dims or d == axis else n for d, n in enumerate(x.shape)]
     numbers = lax.GatherDimensionNumbers(*problem.dimension_numbers)
-    rows = lax.gather(x, where[..., None], numbers, sizes, mode="clip")
+    rows = lax.gather(x, positions[..., None], numbers, sizes, mode="clip")
     if params["mode"] != "fill":
         return rows
-    dims = (*range(batch_dims), *range(axis, axis + where.ndim - batch_dims))
+    dims = (*range(batch_dims), *range(axis, axis + positions.ndim - batch_dims))
     return jnp.where(
-        lax.broadcast_in_dim(where < x.shape[axis], rows.shape, dims), rows, fill.value
+        lax.broadcast_in_dim(positions < x.shape[axis], rows.shape, dims), rows, fill.value
     )
 
 
@@ -73,19 +79,21 @@ def _scatter_add(
     target: Target, updates: Array, indices: Array, *, dtype: Any = None, **params: Any
 ) -> Array:
     """`dtype` is for a partial result, which is rounded only after the sum over devices."""
-    problem = _Problem.of(updates, indices, **params)
-    table = jnp.zeros(problem.table, accumulator(updates.dtype))
+    problem = _Problem.of_scatter(updates, indices, **params)
+    table = jnp.zeros(problem.table, working_dtype(updates.dtype))
     # XLA's scatter has a fixed order except on GPUs. There, a sort that the compiler had to split
     # across devices would gather all the updates on each of them.
     atomic = target.platform not in ("cpu", "tpu") and jnp.issubdtype(updates.dtype, jnp.inexact)
     if 0 in problem.rows:
         pass
     elif atomic and params["deterministic"] and not target.partitioned:
-        table = ordered_scatter_add(updates, problem.where, problem.extents).reshape(problem.table)
+        table = ordered_scatter_add(updates, problem.positions, problem.extents).reshape(
+            problem.table
+        )
     else:
         numbers = lax.ScatterDimensionNumbers(*problem.dimension_numbers)
         table = lax.scatter_add(
-            table, problem.where[..., None], updates.astype(table.dtype), numbers, mode="drop"
+            table, problem.positions[..., None], updates.astype(table.dtype), numbers, mode="drop"
         )
     return table.astype(dtype or updates.dtype)
 
@@ -93,8 +101,8 @@ def _scatter_add(
 def _gather_kernel(
     kernel: Callable[..., Array], _: Target, x: Array, indices: Array, *, fill: Any, **params: Any
 ) -> Array:
-    problem = _Problem.of(x, indices, **params)
-    return kernel(x, problem.where, problem.extents, fill.value).reshape(problem.rows)
+    problem = _Problem.of(x.shape, indices, **params)
+    return kernel(x, problem.positions, problem.extents, fill.value).reshape(problem.rows)
 
 
 def _scatter_kernel(
@@ -106,24 +114,20 @@ def _scatter_kernel(
     dtype: Any = None,
     **params: Any,
 ) -> Array:
-    problem = _Problem.of(updates, indices, **params)
+    problem = _Problem.of_scatter(updates, indices, **params)
     dtype = np.dtype(dtype or updates.dtype)
-    return kernel(updates, problem.where, problem.extents, dtype).reshape(problem.table)
+    return kernel(updates, problem.positions, problem.extents, dtype).reshape(problem.table)
 
 
 def _gather_wins(target: Target, x: Array, indices: Array, **params: Any) -> bool:
-    batch, outer, _, count, width = extents = _Problem.of(x, indices, **params).extents
+    batch, outer, _, count, width = extents = _Problem.of(x.shape, indices, **params).extents
     row = width * x.dtype.itemsize
     if batch * outer * count * row < 2**25:
         return False
     if gpu_gather.is_staged(extents, x.dtype.itemsize):
         return True
-    # For rows of whole words the kernel gains under 10%. That is not worth the fusion with a sum
-    # over the rows, which indices of several dimensions often come before.
-    may_fuse = (
-        x.dtype.itemsize >= 4 and not target.alone and indices.ndim - params["batch_dims"] > 1
-    )
-    return row % 16 == 0 and row >= 128 and not may_fuse
+    # For rows, the kernel gains less than a fusion with their sum would save.
+    return target.alone and row % 16 == 0 and row >= 128
 
 
 def _scatter_wins(
@@ -135,7 +139,7 @@ def _scatter_wins(
 GATHER = Routes(
     "gather",
     _gather,
-    gather_sharding.gather_per_shard,
+    sharding.gather_per_shard,
     {
         "gpu": Kernel(
             functools.partial(_gather_kernel, gpu_gather.gather),
@@ -151,7 +155,7 @@ GATHER = Routes(
 SCATTER_ADD = Routes(
     "gather",
     _scatter_add,
-    gather_sharding.scatter_add_per_shard,
+    sharding.scatter_add_per_shard,
     {
         "gpu": Kernel(
             functools.partial(_scatter_kernel, gpu_scatter.scatter_add),

@@ -1,0 +1,1 @@
+"""What every op is built from: its record, its operands, its primitive and its lowering."""

@@ -1,0 +1,1 @@
+"""The ops that read and sum by index."""

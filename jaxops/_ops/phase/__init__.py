@@ -1,0 +1,1 @@
+"""The ops that make, take apart and sum phase factors."""
