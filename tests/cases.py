@@ -4,6 +4,7 @@ Expected values come from NumPy in float64, and expected derivatives from its ce
 """
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable
 
@@ -15,21 +16,62 @@ import pytest
 import jaxops
 
 
+class Vary(enum.Flag):
+    """How the generated tests may change an operand that a row has drawn.
+
+    Any inexact operand may also be widened to 64 bits, and any operand may be a constant or be
+    mapped. An integer operand keeps its dtype.
+    """
+
+    NOTHING = 0
+    BROADCAST = enum.auto()  # It may lose leading axes, and any axis may shrink to 1.
+    HALF = enum.auto()  # It may be float16 or bfloat16, if it is real.
+    COMPLEX = enum.auto()  # It may gain an imaginary part.
+    WEAK = enum.auto()  # It may be a Python number, if it is a scalar.
+
+
+ELEMENTWISE = Vary.BROADCAST | Vary.HALF | Vary.WEAK
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """An op with its options fixed, so that it takes only arrays.
+    """An op with its options fixed, so that it takes only arrays, of any number.
 
-    `operands(rng, shape)` draws float32 arguments. The result's shape starts with `shape`, and so
-    does that of each operand that is not listed in `whole`.
+    Attributes:
+        name: the row's name in test ids. No test reads a meaning into it.
+        function: the op. It takes `implementation` unless `route` is None.
+        oracle: the same in NumPy.
+        plain: the line of jnp that the op replaces. It gives the op's shapes and dtypes for every
+            form that `vary` allows, and computes in float64 if its operands are.
+        operands: ``operands(rng, shape)`` draws 32-bit arguments. The result's shape starts with
+            `shape`, and so does that of each operand that is not listed in `whole`. Operands from
+            different draws of one shape must be valid together, since vmap mixes them.
+        primitives: the jaxops primitives in its jaxpr.
+        whole: the positions of the operands whose shapes do not follow `shape`.
+        route: None for an op that has no kernels.
+        vary: one `Vary` for all operands, or a tuple with one for each.
+        one_dtype: whether the inexact operands must share their dtype.
+        auto_takes_kernel: whether "auto" takes a CUDA kernel for a small value and gradient.
+        float64_tolerance: the error that is allowed with float64 operands.
     """
 
     name: str
     function: Callable
     oracle: Callable
-    plain: Callable  # The line of jnp that the op replaces.
+    plain: Callable
     operands: Callable
+    primitives: tuple = ()
     whole: tuple = ()
-    route: str | None = "auto"  # None for an op that has no kernels.
+    route: str | None = "auto"
+    vary: Vary | tuple = Vary.HALF
+    one_dtype: bool = False
+    auto_takes_kernel: bool = False
+    float64_tolerance: float = 1e-14
+
+    def variations(self, args):
+        """Each of these operands with its `Vary`."""
+        each = [self.vary] * len(args) if isinstance(self.vary, Vary) else self.vary
+        return list(zip(args, each, strict=True))
 
     def __call__(self, *args):
         return self.function(*args, **({"implementation": self.route} if self.route else {}))
@@ -52,6 +94,15 @@ class Case:
 def widen(x):
     x = np.asarray(x)
     return x.astype(np.promote_types(x.dtype, "f8")) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+
+
+def at_least_float32(x):
+    """For a plain line whose op computes 16-bit floats in float32."""
+    return x.astype("f4") if jnp.result_type(x) in (jnp.float16, jnp.bfloat16) else x
+
+
+def in_float32(plain):
+    return lambda *args: plain(*map(at_least_float32, args))
 
 
 def draw(rng, shape, dtype="f4"):
@@ -92,33 +143,58 @@ OPS = [
         "polar",
         jaxops.polar,
         lambda r, t: r * np.exp(1j * t),
-        lambda r, t: jax.lax.complex(r * jnp.cos(t), r * jnp.sin(t)),
+        in_float32(lambda r, t: jax.lax.complex(r * jnp.cos(t), r * jnp.sin(t))),
         lambda rng, shape: (draw(rng, shape), np.asarray(4 * draw(rng, shape))),
+        primitives=(jaxops.polar_p,),
+        vary=ELEMENTWISE,
     ),
     Case(
         "polar_broadcast",
         lambda r, t, **options: jaxops.polar(r[..., None], t, **options),
         lambda r, t: r[..., None] * np.exp(1j * t),
-        lambda r, t: r[..., None] * jnp.exp(1j * t),
+        in_float32(lambda r, t: r[..., None] * jnp.exp(1j * t)),
         lambda rng, shape: (draw(rng, shape), draw(rng, 3)),
+        primitives=(jaxops.polar_p,),
         whole=(1,),
     ),
-    Case("exp", jaxops.exp, np.exp, jnp.exp, lambda rng, shape: (draw(rng, shape),)),
+    Case(
+        "exp",
+        jaxops.exp,
+        np.exp,
+        jnp.exp,
+        lambda rng, shape: (draw(rng, shape),),
+        primitives=(jaxops.exp_p,),
+        vary=ELEMENTWISE | Vary.COMPLEX,
+    ),
     Case(
         "exp_count",
         exp_with_count,
         functools.partial(first_of_last_axis, exp=np.exp, where=np.where),
         functools.partial(first_of_last_axis, exp=jnp.exp, where=jnp.where),
         lambda rng, shape: (draw(rng, (*shape, 3)), draw(rng, (*shape, 3))),
+        primitives=(jaxops.exp_p,),
+        vary=Vary.HALF | Vary.COMPLEX,
+        one_dtype=True,
     ),
-    Case("neg", jaxops.neg, np.negative, jnp.negative, lambda rng, shape: (draw(rng, shape),)),
+    Case(
+        "neg",
+        jaxops.neg,
+        np.negative,
+        jnp.negative,
+        lambda rng, shape: (draw(rng, shape),),
+        primitives=(jaxops.neg_p,),
+        vary=ELEMENTWISE | Vary.COMPLEX,
+    ),
     Case(
         "gather_rows",
         jaxops.gather,
         lambda x, i: np.take(x, i, axis=0),
         lambda x, i: jnp.take(x, i, axis=0),
         lambda rng, shape: (draw(rng, (5, 4)), indices(rng, shape, 5)),
+        primitives=(jaxops.gather_p,),
         whole=(0,),
+        vary=Vary.HALF | Vary.COMPLEX,
+        auto_takes_kernel=True,
     ),
     Case(
         "gather_last",
@@ -126,23 +202,31 @@ OPS = [
         lambda x, i: np.take(x, i, axis=-1),
         lambda x, i: jnp.take(x, i, axis=-1),
         lambda rng, shape: (draw(rng, (*shape, 3)), indices(rng, 4, 3)),
+        primitives=(jaxops.gather_p,),
         whole=(1,),
+        vary=Vary.HALF | Vary.COMPLEX,
+        auto_takes_kernel=True,
     ),
     Case(
         "phasor",
         jaxops.phasor,
         lambda x, f: np.exp(2j * np.pi * x * f),
-        lambda x, f: jnp.exp(2j * np.pi * x * f),
+        in_float32(lambda x, f: jnp.exp(2j * np.pi * x * f)),
         lambda rng, shape: (draw(rng, shape), np.asarray(draw(rng, shape) / 4)),
+        primitives=(jaxops.phasor_p,),
         route=None,
+        vary=ELEMENTWISE,
     ),
     Case(
         "phasor_split",
         lambda n, x: jaxops.phasor(n, FREQUENCY) * jaxops.phasor(jaxops.split(FREQUENCY), x),
         lambda n, x: np.exp(2j * np.pi * FREQUENCY * n) * np.exp(2j * np.pi * FREQUENCY * x),
-        lambda n, x: jnp.exp(2j * np.pi * FREQUENCY * (n + x)),
+        in_float32(lambda n, x: jnp.exp(2j * np.pi * FREQUENCY * (n + x))),
         lambda rng, shape: (indices(rng, shape, 10**6), draw(rng, shape)),
+        primitives=(jaxops.phasor_p,),
         route=None,
+        vary=Vary.BROADCAST | Vary.HALF,
+        float64_tolerance=1e-9,  # A split keeps 48 bits.
     ),
     Case(
         "to_polar",
@@ -150,7 +234,9 @@ OPS = [
         lambda z: (np.abs(z), np.angle(z)),
         lambda z: (jnp.abs(z), jnp.angle(z)),
         lambda rng, shape: (off_the_cut(rng, shape),),
+        primitives=(jaxops.to_polar_p,),
         route=None,
+        vary=ELEMENTWISE,
     ),
     Case(
         "abs2",
@@ -159,6 +245,7 @@ OPS = [
         lambda z: jnp.abs(z) ** 2,
         lambda rng, shape: (off_the_cut(rng, shape),),
         route=None,
+        vary=ELEMENTWISE,
     ),
 ]
 

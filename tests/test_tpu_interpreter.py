@@ -12,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
-from jax.extend.core import Literal
 from jax.sharding import AbstractDevice, AbstractMesh
+from targets import trace_on_target
 
 import jaxops
 from cases import KERNEL_CASES, assert_close, draw, over, problem, value_and_vjp, widen
-from jaxops._core.primitive import ROUTES
 from jaxops._core.target import Target
 from jaxops.bench import tpu
 
@@ -39,47 +38,20 @@ def _on_cpu():
         yield
 
 
-def with_tpu_kernels(closed, *args):
-    """Evaluates a jaxpr, with its TPU kernel in place of each primitive on the Pallas route."""
-    values = dict(zip([*closed.jaxpr.constvars, *closed.jaxpr.invars], [*closed.consts, *args]))
-
-    def read(atoms):
-        return [
-            jnp.asarray(a.val, a.aval.dtype) if isinstance(a, Literal) else values[a] for a in atoms
-        ]
-
-    for eqn in closed.jaxpr.eqns:
-        operands, params = read(eqn.invars), dict(eqn.params)
-        if eqn.primitive.name == "jit":
-            results = with_tpu_kernels(params["jaxpr"], *operands)
-        elif eqn.primitive in ROUTES and params.pop("implementation", None) == "pallas":
-            kernel = ROUTES[eqn.primitive].kernels["tpu"]
-            assert kernel.obstacle(*operands, **params) is None
-            results = kernel.run(Target("tpu"), *operands, **params)
-        else:
-            results = eqn.primitive.bind(*operands, **eqn.params)
-        for var, result in zip(eqn.outvars, jax.tree.leaves(results), strict=True):
-            assert (result.shape, result.dtype) == (var.aval.shape, var.aval.dtype)
-            values[var] = result
-    return read(closed.jaxpr.outvars)
-
-
 def trace(function, *args):
-    """The function on the TPU kernels, and its results' tree.
+    """The function, traced with its TPU kernels.
 
     A lowering rule cannot hold the interpreter's ordered effects, so this goes around it.
     """
-    closed, results = jax.make_jaxpr(function, return_shape=True)(*args)
-    traced = jax.jit(functools.partial(with_tpu_kernels, closed)).trace(*args)
+    traced = trace_on_target(Target("tpu"), function, *args)
     text = str(traced.jaxpr)
     assert "pallas_call" in text and "implementation=pallas" not in text
-    return traced, jax.tree.structure(results)
+    return traced
 
 
 def interpret(function, *args):
     with pltpu.force_tpu_interpret_mode():
-        traced, tree = trace(function, *args)
-        return tree.unflatten(map(np.asarray, traced.lower().compile()(*args)))
+        return jax.tree.map(np.asarray, trace(function, *args).lower().compile()(*args))
 
 
 def assert_same_bits(actual, expected):
@@ -173,7 +145,7 @@ def test_neg_is_exact(dtype, rng):
 def test_no_kernel_leaves_a_float_negation_to_mosaic():
     """Mosaic computes it as ``0 - x``, which is wrong at +0. The interpreter does not show that."""
     x = np.zeros(3, "f4")
-    traced, _ = trace(lambda x: (neg(x), jax.grad(lambda t: polar(x, t).real.sum())(x)), x)
+    traced = trace(lambda x: (neg(x), jax.grad(lambda t: polar(x, t).real.sum())(x)), x)
     assert " neg " not in str(traced.jaxpr)
 
 

@@ -1,5 +1,6 @@
 """Every op and route, under each of JAX's transformations."""
 
+import dataclasses
 import functools
 import re
 
@@ -10,11 +11,12 @@ import numpy as np
 import pytest
 from jax.experimental import checkify, jet
 from jax.test_util import check_grads
+from targets import jaxops_equations
 
-import jaxops
 from cases import (
     CASES,
     OPS,
+    Vary,
     assert_close,
     difference,
     draw_like,
@@ -28,12 +30,6 @@ from cases import (
 
 every_case = over(CASES)
 SHAPE = (2, 3)
-
-
-def primitives(jaxpr):
-    yield from (eqn.primitive for eqn in jaxpr.eqns)
-    for inner in jax.extend.core.subjaxprs(jaxpr):
-        yield from primitives(inner)
 
 
 def stacked(trees):
@@ -67,12 +63,12 @@ def test_strict_promotion(case, rng):
         assert_close(jax.jit(value_and_vjp(case))(*args), expected)
 
 
-@over([case for case in OPS if case.name != "abs2"])
+@over(OPS)
 def test_shows_by_name_in_a_jaxpr(case, rng):
-    name = "to_polar" if case.name == "to_polar" else case.name.split("_")[0]
-    jaxpr = jax.make_jaxpr(case)(*case.operands(rng, SHAPE))
-    assert getattr(jaxops, f"{name}_p") in set(primitives(jaxpr.jaxpr))
-    assert re.search(rf"= {name}\b", str(jaxpr))
+    closed = jax.make_jaxpr(case)(*case.operands(rng, SHAPE))
+    assert {eqn.primitive for eqn in jaxops_equations(closed.jaxpr)} == set(case.primitives)
+    for primitive in case.primitives:
+        assert re.search(rf"= {primitive.name}\b", str(closed))
 
 
 @every_case
@@ -93,11 +89,11 @@ def test_scalar_empty_and_odd_shapes(case, rng, shape):
 @every_case
 def test_strided_numpy_operands(case, rng):
     def strided(x):
-        return np.repeat(x.T[..., ::-1], 2, axis=-1)[..., ::-2].T
+        return np.repeat(x.T[..., ::-1], 2, axis=-1)[..., ::-2].T if x.ndim else x
 
     args = case.operands(rng, SHAPE)
     views = list(map(strided, args))
-    assert not any(view.flags.c_contiguous for view in views)
+    assert not any(view.flags.c_contiguous for view in views if view.size > 1)
     assert_close(case(*views), case.expected(*args))
 
 
@@ -106,26 +102,29 @@ def test_vmap_with_mixed_axes(case, rng):
     """The operands are square, so that a wrong axis would still fit."""
     problems = [problem(case, rng, (3,)) for _ in range(3)]
     args, expected = stacked(problems)
-    axes = (0, *(1 - i % 2 for i in range(len(args) - 1)))
+    axes = (0, *(min(1 - i % 2, x.ndim - 1) for i, x in enumerate(args[1:])))
     moved = [args[0], *(np.moveaxis(x, 0, axis) for x, axis in zip(args[1:], axes[1:]))]
     assert_close(jax.jit(jax.vmap(value_and_vjp(case), axes))(*moved), expected)
 
 
 @every_case
 def test_nested_vmap_with_none_axes(case, rng):
-    """The outer vmap maps the first operand, and the inner one the last."""
-    draws = [case.operands(rng, (2,)) for _ in range(5)]
-    count = len(draws[0])
-    if count == 1:
-        args, outer, inner = [np.stack([stacked(draws)[0]] * 2, axis=1)], 1, 0
-        grid = [draws] * 2
-    else:
-        args, outer, inner = [stacked(draws[:2])[0], stacked(draws)[1]], (0, None), (None, 0)
-        grid = [[(a[0], b[1]) for b in draws] for a in draws[:2]]
-    mapped = jax.vmap(jax.vmap(case, inner), outer)
-    assert_close(
-        jax.jit(mapped)(*args), stacked([stacked([case.expected(*x) for x in row]) for row in grid])
-    )
+    """The outer vmap maps every second operand, and the inner one the rest and the last."""
+    grid = [[case.operands(rng, (2,)) for _ in range(5)] for _ in range(2)]
+    count = len(grid[0][0])
+    outer = tuple(0 if k % 2 == 0 else None for k in range(count))
+    inner = tuple(0 if k % 2 or k == count - 1 else None for k in range(count))
+
+    def element(i, j):
+        """An operand that a vmap does not map comes from its first draw."""
+        return [grid[i * (outer[k] == 0)][j * (inner[k] == 0)][k] for k in range(count)]
+
+    args = [
+        x[tuple(0 if axes[k] is None else slice(None) for axes in (outer, inner))]
+        for k, x in enumerate(stacked(list(map(stacked, grid))))
+    ]
+    expected = [stacked([case.expected(*element(i, j)) for j in range(5)]) for i in range(2)]
+    assert_close(jax.jit(jax.vmap(jax.vmap(case, inner), outer))(*args), stacked(expected))
 
 
 @every_case
@@ -196,8 +195,7 @@ def test_hessian(case, rng):
 def test_float64_and_check_grads(case, rng):
     with jax.enable_x64(True):
         args = list(map(widen, case.operands(rng, (2,))))
-        # A split keeps 48 bits.
-        assert_close(case(*args), case.expected(*args), 1e-9 if "split" in case.name else 1e-14)
+        assert_close(case(*args), case.expected(*args), case.float64_tolerance)
         function, _, live = case.smooth(*args)
         check_grads(jax.jit(function), live, order=2, eps=1e-6)
 
@@ -211,13 +209,26 @@ def test_float32_stays_float32_with_x64_on(case, rng):
     assert_close((value, gradients), expected)
 
 
-@over([case for case in OPS if not case.whole and "_" not in case.name.replace("to_", "")])
+def weakened(case, args):
+    """The operands, as Python numbers where the row allows that."""
+    return [
+        x.item() if Vary.WEAK in vary and not x.ndim else x for x, vary in case.variations(args)
+    ]
+
+
+def takes_numbers(case):
+    args = weakened(case, case.operands(np.random.default_rng(0), ()))
+    return not all(isinstance(x, np.ndarray | np.generic) for x in args)
+
+
+@over(list(filter(takes_numbers, OPS)))
 @pytest.mark.parametrize("x64", [False, True])
 def test_weak_types_are_as_in_jnp(case, rng, x64):
     strong = case.operands(rng, ())
-    weak = [x.item() for x in strong]
+    weak = weakened(case, strong)
+    one_strong = [[*weak[:k], x, *weak[k + 1 :]] for k, x in enumerate(strong)]
     with jax.enable_x64(x64):
-        for args in strong, weak, (*weak[:-1], strong[-1]):
+        for args in strong, weak, *one_strong:
             types = [jax.tree.map(jax.typeof, f(*args)) for f in (case, jax.jit(case.plain))]
             assert types[0] == types[1]
             assert_close(case(*args), case.expected(*args))
@@ -230,7 +241,7 @@ def test_scan_and_remat(case, rng):
     def scanned(*xs):
         return jax.lax.scan(lambda _, row: (None, jax.checkpoint(case)(*row)), None, xs)[1]
 
-    through_scan = type(case)(**vars(case) | {"function": scanned, "route": None})
+    through_scan = dataclasses.replace(case, function=scanned, route=None)
     assert_close(jax.jit(value_and_vjp(through_scan))(*args), expected)
 
 
@@ -305,9 +316,9 @@ def test_lowers_for_cuda(case, rng, shape):
     args = case.operands(rng, shape)
     traced = jax.jit(value_and_vjp(case)).trace(jax.eval_shape(case, *args), *args)
     kernels = traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
+    routes = [eqn.params.get("implementation") for eqn in jaxops_equations(traced.jaxpr.jaxpr)]
+    assert set(routes) <= {case.route, None}  # The gradient takes the same route.
     if case.route == "pallas":
-        assert kernels >= (1 if "exp" in case.name else 2)  # exp's gradient is only a product.
-    elif case.route == "auto" and "gather" in case.name:
-        assert kernels > 0
+        assert kernels >= routes.count("pallas") > 0
     else:
-        assert kernels == 0
+        assert (kernels > 0) == (case.route == "auto" and case.auto_takes_kernel)
