@@ -95,14 +95,16 @@ def test_a_kernel_is_refused_for_export(case, rng):
 USE_CACHE = """
 import collections, json
 import jax, numpy as np
-from cases import CASES, assert_close, problem, value_and_vjp
+from cases import CASES, assert_close, on_routes, problem, value_and_vjp
 
+# On the CPU a kernel runs in a host callback, and JAX does not cache a program that has one.
+cases = on_routes("xla") if jax.default_backend() == "cpu" else CASES
 jax.config.update("jax_compilation_cache_dir", "cache")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 events = collections.Counter()
 jax.monitoring.register_event_listener(lambda name, **_: events.update([name.split("/")[-1]]))
-args, expected = zip(*(problem(case, np.random.default_rng(0), (2,)) for case in CASES))
-run = jax.jit(lambda args: [value_and_vjp(case)(*x) for case, x in zip(CASES, args)])
+args, expected = zip(*(problem(case, np.random.default_rng(0), (2,)) for case in cases))
+run = jax.jit(lambda args: [value_and_vjp(case)(*x) for case, x in zip(cases, args)])
 assert_close(run(args), expected)
 print(json.dumps(events))
 """
