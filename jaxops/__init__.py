@@ -4,9 +4,20 @@ import sys
 
 from jaxops._core.shape import FeatureShape, Shape
 from jaxops._ops.exp import exp, exp_p
-from jaxops._ops.indexing.gather import gather
-from jaxops._ops.indexing.primitives import gather_p, scatter_add_p
+from jaxops._ops.indexing.gather import gather, take_along_axis
+from jaxops._ops.indexing.gather_reduce import gather_reduce
+from jaxops._ops.indexing.primitives.edges import gather_dot_p, gather_max_p, gather_sum_p
+from jaxops._ops.indexing.primitives.extrema import segment_reduce_p
+from jaxops._ops.indexing.primitives.slices import gather_p, scatter_add_p
 from jaxops._ops.indexing.quantized import Quantized
+from jaxops._ops.indexing.scatter_add import scatter_add
+from jaxops._ops.indexing.segments import (
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_softmax,
+    segment_sum,
+)
 from jaxops._ops.neg import neg, neg_p
 from jaxops._ops.phase.phasor import phasor, phasor_p
 from jaxops._ops.phase.polar import polar, polar_p
@@ -26,7 +37,11 @@ __all__ = [
     "exp",
     "exp_p",
     "gather",
+    "gather_dot_p",
+    "gather_max_p",
     "gather_p",
+    "gather_reduce",
+    "gather_sum_p",
     "neg",
     "neg_p",
     "phasor",
@@ -34,8 +49,16 @@ __all__ = [
     "plan",
     "polar",
     "polar_p",
+    "scatter_add",
     "scatter_add_p",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_reduce_p",
+    "segment_softmax",
+    "segment_sum",
     "split",
+    "take_along_axis",
     "to_polar",
     "to_polar_p",
     "validate",

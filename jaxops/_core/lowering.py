@@ -51,7 +51,7 @@ class Routes:
     """The ways to compute a primitive.
 
     Attributes:
-        op: the name that errors give.
+        op: the name that errors give, unless the primitive's parameter `op` has another.
         xla: ``xla(target, *operands, **params)``, in lax ops.
         per_shard: ``per_shard(local, shard_map, avals_in, avals_out, **params)`` gives a function
             of whole operands that runs `local` on each shard of an explicit mesh, or None if the
@@ -93,8 +93,8 @@ def compute(
         if implementation == "auto":
             return xla()
         raise ValueError(
-            f"{routes.op}: implementation='pallas' cannot serve this call: {obstacle}. "
-            "'auto' and 'xla' can."
+            f"{params.get('op', routes.op)}: implementation='pallas' cannot serve this call: "
+            f"{obstacle}. 'auto' and 'xla' can."
         )
     if implementation == "auto" and not (
         target.platform == "cuda" and kernel.preferred(target, *operands, **params)

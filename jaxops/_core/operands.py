@@ -1,7 +1,7 @@
 """What every op does to its arguments before it binds a primitive."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -46,12 +46,26 @@ def check_real(op: str, name: str, x: Any) -> None:
     check_dtype(op, name, x, "real (float, integer or bool)", jnp.floating, jnp.integer, jnp.bool_)
 
 
-def inexact_type(*operands: Array) -> tuple[np.dtype, bool]:
-    """The operands' common dtype and weak type, with integers made floats as in `jnp.cos`."""
+def check_number(op: str, name: str, x: Any) -> None:
+    """Raises TypeError unless `x` is real or complex."""
+    check_dtype(op, name, x, "float, complex, integer or bool", jnp.number, jnp.bool_)
+
+
+def _type_of(function: Callable[..., Array], operands: Sequence[Any]) -> tuple[np.dtype, bool]:
     types = [jax.typeof(x) for x in operands]
     scalars = [jax.ShapeDtypeStruct((), x.dtype, weak_type=x.weak_type) for x in types]
-    common = jax.eval_shape(lambda *xs: jnp.cos(functools.reduce(jnp.add, xs)), *scalars)
+    common = jax.eval_shape(lambda *xs: function(functools.reduce(jnp.add, xs)), *scalars)
     return common.dtype, common.weak_type
+
+
+def common_type(*operands: Any) -> tuple[np.dtype, bool]:
+    """The dtype and weak type of the operands' sum."""
+    return _type_of(lambda x: x, operands)
+
+
+def inexact_type(*operands: Any) -> tuple[np.dtype, bool]:
+    """The operands' `common_type`, with integers made floats as in `jnp.cos`."""
+    return _type_of(jnp.cos, operands)
 
 
 def promote_inexact(*operands: Array) -> list[Array]:

@@ -30,8 +30,8 @@ def bind(primitive: Primitive, *operands: Any, **params: Any) -> Any:
     return primitive.bind(*cast, **params)
 
 
-def _result(rule: Rule, op: str, *avals: Any, **params: Any) -> Any:
-    check_implementation(op, params.get("implementation", "auto"))
+def _result(rule: Rule, op: str, /, *avals: Any, **params: Any) -> Any:
+    check_implementation(params.get("op", op), params.get("implementation", "auto"))
     return rule(*avals, **params)
 
 

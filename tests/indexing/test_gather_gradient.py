@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 from jaxops import gather
-from jaxops._math.indexing import Extents
-from jaxops._math.segments import ordered_scatter_add
+from jaxops._math import sorted_sums
+from jaxops._math.indexing import Lookup
 
 gpu_only = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
@@ -273,8 +273,7 @@ def test_the_ordered_sum_of_the_xla_route_on_gpus(lengths, batch, outer, dtype, 
     updates = draw(rng, (batch, outer, where.shape[1], 3), dtype)
     updates[0, 0, np.argmin(where[0]), 0] = np.nan
     updates[0, 0, where[0] == size] = np.inf
-    extents = Extents(batch, outer, size, where.shape[1], 3)
-    result = jax.jit(ordered_scatter_add, static_argnums=2)(updates, where, extents)
+    result = jax.jit(lambda u, at: sorted_sums.summer(Lookup(at, size, 2, 1))(u))(updates, where)
     expected = np.stack([add_at(u, i, (outer, size, 3), 1) for u, i in zip(updates, where)])
     assert_rounded_once(result, expected, "complex64" if dtype == "complex64" else "float32")
 

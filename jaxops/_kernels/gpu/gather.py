@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._kernels.gpu.threads.launch import launch, real_view
+from jaxops._kernels.gpu.access import Resolve
+from jaxops._kernels.gpu.threads.launch import launch
 from jaxops._kernels.gpu.threads.program import LANES, VECTOR_BYTES, Buffer, Program, Thread
 from jaxops._math.indexing import Extents
 
@@ -48,19 +49,23 @@ def _fill_words(fill: np.ndarray, word: np.dtype, width: int) -> list[Any]:
     return list(np.resize(fill.reshape(1).view(np.uint8), width * word.itemsize).view(word))
 
 
-def _direct(extents: Extents, words: int, width: int, fill: list[Any]) -> tuple[Any, int]:
+def _direct(
+    extents: Extents, words: int, width: int, fill: list[Any], resolve: Resolve
+) -> tuple[Any, int]:
     """Rows of `words` words, moved as vectors of `width`."""
     batch, outer, size, count, _ = extents
     vectors = words // width
     total = batch * outer * count * vectors
     tile = LANES * _VECTORS
 
-    def body(thread: Thread, table: Buffer, positions: Buffer, out: Buffer) -> None:
+    def body(thread: Thread, table: Buffer, indices: Buffer, out: Buffer) -> None:
         def locate(vector: Array) -> tuple[Array, Array]:
             vector = jnp.minimum(vector, total - 1) if total % tile else vector
             row, column = vector // vectors, vector % vectors
             group = row // count
-            [position] = positions.load(group // outer * count + row % count)
+            position = resolve(*indices.load(group // outer * count + row % count)).astype(
+                row.dtype
+            )
             source = group * size + jnp.minimum(position, size - 1)
             return position < size, (source * vectors + column) * width
 
@@ -87,13 +92,19 @@ def _in_rounds(thread: Thread, items: int, load: Any, store: Any) -> None:
     thread.loop(math.ceil(items / tile), step, None)
 
 
-def _staged(extents: Extents, word: np.dtype, fill: Any) -> tuple[Any, int]:
+def _staged(
+    extents: Extents, word: np.dtype, index_bytes: int, fill: Any, resolve: Resolve
+) -> tuple[Any, int]:
     """Rows of one word, a block for each slice of the table."""
     batch, outer, size, count, _ = extents
-    in_width, out_width = math.gcd(size, VECTOR_BYTES // word.itemsize), math.gcd(count, 4)
+    in_width, out_width = (
+        math.gcd(size, VECTOR_BYTES // word.itemsize),
+        math.gcd(count, VECTOR_BYTES // index_bytes),
+    )
 
-    def body(thread: Thread, table: Buffer, positions: Buffer, out: Buffer, stage: Buffer) -> None:
-        def pick(position: Array) -> Array:
+    def body(thread: Thread, table: Buffer, indices: Buffer, out: Buffer, stage: Buffer) -> None:
+        def pick(index: Array) -> Array:
+            position = resolve(index)
             return jnp.where(position < size, stage.load(jnp.minimum(position, size - 1))[0], fill)
 
         _in_rounds(
@@ -106,29 +117,31 @@ def _staged(extents: Extents, word: np.dtype, fill: Any) -> tuple[Any, int]:
         _in_rounds(
             thread,
             count // out_width,
-            lambda i: positions.load(thread.block // outer * count + i * out_width, out_width),
+            lambda i: indices.load(thread.block // outer * count + i * out_width, out_width),
             lambda i, at: out.store(thread.block * count + i * out_width, list(map(pick, at))),
         )
 
     return body, batch * outer
 
 
-def gather(table: Array, positions: Array, extents: Extents, fill: np.ndarray) -> Array:
-    """The ``(batch, outer, count, width)`` rows at `positions`, and `fill` where that is `size`."""
+def gather(
+    table: Array, indices: Array, resolve: Resolve, extents: Extents, fill: np.ndarray
+) -> Array:
+    """The ``(batch, outer, count, width)`` rows, with `fill` for a dropped index."""
     batch, outer, size, count, width = extents
     row = width * table.dtype.itemsize
     word = np.dtype(f"u{math.gcd(row, 4)}")
     shared = []
     if is_staged(extents, table.dtype.itemsize):
-        body, blocks = _staged(extents, word, _fill_words(fill, word, 1)[0])
+        body, blocks = _staged(
+            extents, word, indices.dtype.itemsize, _fill_words(fill, word, 1)[0], resolve
+        )
         shared = [jax.ShapeDtypeStruct((size,), word)]
     else:
         vector = math.gcd(row, VECTOR_BYTES) // word.itemsize
         body, blocks = _direct(
-            extents, row // word.itemsize, vector, _fill_words(fill, word, vector)
+            extents, row // word.itemsize, vector, _fill_words(fill, word, vector), resolve
         )
     result = jax.ShapeDtypeStruct((batch, outer, count, width), table.dtype)
-    program = Program(
-        "gather", body, blocks, [result], [word, real_view(positions.dtype), word], shared
-    )
-    return launch(program, table, positions)[0]
+    program = Program("gather", body, blocks, [result], [word, indices.dtype, word], shared)
+    return launch(program, table, indices)[0]

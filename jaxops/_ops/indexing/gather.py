@@ -1,31 +1,35 @@
-"""gather."""
+"""gather and take_along_axis."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, Protocol, cast, overload
+import math
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Protocol, cast, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from jaxops._core.errors import check_option
 from jaxops._core.op import Call, Implementation, Request, jitted, op
-from jaxops._core.operands import integers_as, operand
+from jaxops._core.operands import operand
 from jaxops._core.primitive import bind
-from jaxops._ops.indexing.indices import Indices, checked_indices
+from jaxops._math.indexing import to_positions
+from jaxops._ops.indexing.indices import Indices, checked_indices, conform_lists
 from jaxops._ops.indexing.options import (
+    Mode,
     OutSharding,
     checked_axis,
     checked_fill,
-    checked_sharding,
     default_fill,
+    frozen,
     is_key,
+    shared_params,
 )
-from jaxops._ops.indexing.primitives import Fill, gather_p
+from jaxops._ops.indexing.primitives.slices import Fill, gather_p
 from jaxops._ops.indexing.quantized import Quantized
+from jaxops._ops.indexing.sharding.slices import check_rank, with_dimensions
 
-Mode = Literal["fill", "clip", "wrap", "raise"]
 Options = ParamSpec("Options")
 
 
@@ -47,16 +51,8 @@ def _keeps_quantized(
     return cast(_KeepsQuantized[Options], function)
 
 
-def _conform(arguments: Mapping[str, Any], operands: tuple, planned: tuple) -> tuple:
-    """A list of indices has no dtype of its own, so it takes the planned one."""
-    x, indices = operands
-    if isinstance(indices, np.ndarray) and not hasattr(arguments["indices"], "dtype"):
-        return x, integers_as(indices, planned[1].dtype)
-    return operands
-
-
 @_keeps_quantized
-@op("x", "indices", conform=_conform)
+@op("x", "indices", conform=conform_lists("x", "indices"))
 def gather(
     x: ArrayLike | Quantized,
     indices: Indices,
@@ -64,6 +60,9 @@ def gather(
     *,
     mode: Mode = "fill",
     fill_value: Any = None,
+    wrap_negative_indices: bool = True,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
     deterministic: bool = True,
     out_sharding: OutSharding = None,
     implementation: Implementation = "auto",
@@ -71,10 +70,10 @@ def gather(
     """The slices of `x` at `indices` along `axis`.
 
     This is Samsung ONE's CLGatherExKernel, ONNX Gather and `numpy.take`. Its gradient is a
-    scatter-add in a fixed order, which sums halves in float32 and rounds once.
+    scatter-add in a fixed order, which sums 16-bit floats in float32 and rounds once.
 
     Args:
-        x: an array of any dtype, or a `Quantized`.
+        x: an array of any dtype, or a `Quantized`, whose slices keep their own parameters.
         indices: integers of any dtype and rank, or a list. For an axis of size ``n``, those in
             ``[-n, n)`` are valid.
         axis: counted from the outermost dimension, or from the innermost if negative.
@@ -84,6 +83,10 @@ def gather(
         fill_value: a constant. The default is NaN for floats, the most negative value for signed
             integers, the largest for unsigned ones, True for bool, and a `Quantized`'s zero point.
             PRNG keys take only the default, whose bits are all set.
+        wrap_negative_indices: False makes a negative index out of range.
+        indices_are_sorted: a promise that the indices rise, once negative ones are wrapped. It
+            saves the gradient a sort. If it is false, the gradient is unspecified.
+        unique_indices: a promise, in the same way, that no two indices are the same.
         deterministic: False lets the gradient use atomics where they are faster.
         out_sharding: the result's sharding on an explicit mesh. It is needed if `axis` is sharded,
             or if `x` and `indices` are sharded over the same mesh axis.
@@ -93,7 +96,6 @@ def gather(
         `x`'s shape with `axis` replaced by the shape of `indices`.
 
     Examples:
-        >>> import jax.numpy as jnp
         >>> x = jnp.array([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
         >>> gather(x, [-1, 0, 3], axis=1)
         Array([[ 3.,  1., nan],
@@ -103,39 +105,146 @@ def gather(
                [2., 2., 2.]], dtype=float32)
     """
     x = x if isinstance(x, Quantized) else operand("gather", "x", x)
-    check_option("gather", "mode", mode, ("fill", "clip", "wrap", "raise"))
-    if not isinstance(deterministic, bool | np.bool_):
-        raise ValueError(f"gather: deterministic must be True or False; got {deterministic!r}.")
+    params = shared_params(
+        "gather",
+        deterministic,
+        out_sharding,
+        wrap_negative_indices=wrap_negative_indices,
+        indices_are_sorted=indices_are_sorted,
+        unique_indices=unique_indices,
+    )
     shape = getattr(x, "shape", ())
     axis = checked_axis("gather", axis, len(shape))
-    indices = checked_indices("gather", indices, shape[axis], axis, mode)
-    options = _Options(
-        axis,
-        "fill" if mode == "raise" else mode,
-        None if fill_value is None else checked_fill("gather", fill_value, x),
-        bool(deterministic),
-        None if out_sharding is None else checked_sharding("gather", out_sharding),
-    )
-    return Call(_gather, (x, indices), implementation, options)
+    params |= _out_of_range("gather", x, mode, fill_value)
+    indices = checked_indices("gather", indices, shape[axis], axis, mode, wrap_negative_indices)
+    return Call(_gather, (x, indices), implementation, frozen(axis=axis, **params))
 
 
-class _Options(NamedTuple):
-    axis: int
-    mode: str
-    fill: Fill | None
-    deterministic: bool
-    out_sharding: NamedSharding | None
+def _out_of_range(op: str, x: Any, mode: str, fill_value: Any) -> dict[str, Any]:
+    """The parameters that say what an index out of range gives."""
+    check_option(op, "mode", mode, ("fill", "clip", "wrap", "raise"))
+    fill = None if fill_value is None else checked_fill(op, fill_value, x)
+    return {"mode": "fill" if mode == "raise" else mode, "fill": fill}
+
+
+def _take(x: Array, indices: Array, *, fill: Fill | None, **params: Any) -> Array:
+    if is_key(x):
+        data = _take(jax.random.key_data(x), indices, fill=None, **params)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    return bind(gather_p, x, indices, fill=fill or default_fill(x), **params)
 
 
 @jitted
 def _gather(request: Request, x: Any, indices: Array) -> Any:
-    def take(x: Array, default: Fill) -> Array:
-        params = request.options._replace(fill=request.options.fill or default)._asdict()
-        return bind(gather_p, x, indices, batch_dims=0, **params, **request.route)
+    take = _take_quantized if isinstance(x, Quantized) else _take
+    return take(x, indices, batch_dims=0, **dict(request.options), **request.route)
 
-    if isinstance(x, Quantized):
-        return jax.tree.map(lambda values: take(values, Fill.of(x.zero_point, x.dtype)), x)
-    if is_key(x):
-        data = jax.random.key_data(x)
-        return jax.random.wrap_key_data(take(data, default_fill(data)), impl=jax.random.key_impl(x))
-    return take(x, default_fill(x))
+
+def _take_quantized(x: Quantized, indices: Array, *, fill: Fill | None, **params: Any) -> Quantized:
+    """A parameter that varies along the axis is gathered too, with 1 or 0 for a dropped index."""
+    axis, size = params["axis"], x.shape[params["axis"]]
+
+    def varies(parameter: Any) -> bool:
+        return np.ndim(parameter) > 0 and parameter.shape[axis] != 1
+
+    def follow(parameter: Any, neutral: int) -> Any:
+        if not np.ndim(parameter):
+            return parameter
+        count = indices.shape if varies(parameter) else (1,) * indices.ndim
+        shape = (*parameter.shape[:axis], *count, *parameter.shape[axis + 1 :])
+        if not varies(parameter):
+            return parameter.reshape(shape)
+        dims = [None if n == 1 else d for d, n in enumerate(shape)]
+        own = params | {"out_sharding": with_dimensions(params["out_sharding"], dims)}
+        return _take(parameter, indices, fill=Fill.of(neutral, parameter.dtype), **own)
+
+    scale, zero_point = follow(x.scale, 1), follow(x.zero_point, 0)
+    is_static = isinstance(zero_point, int)
+    default = Fill.of(zero_point if is_static else 0, x.dtype)
+    values = _take(x.values, indices, fill=fill or default, **params)
+    if fill is None and params["mode"] == "fill" and not is_static and not varies(x.zero_point):
+        wrap = params.get("wrap_negative_indices", True)
+        inside = to_positions(indices, size, "fill", wrap) < size
+        inside = jnp.expand_dims(inside, (*range(axis), *range(axis + indices.ndim, values.ndim)))
+        values = jnp.where(inside, values, zero_point.astype(values.dtype))
+    return x._with_parts(values, scale, zero_point)
+
+
+@op("x", "indices", conform=conform_lists("x", "indices"))
+def take_along_axis(
+    x: ArrayLike,
+    indices: Indices,
+    axis: int | None = -1,
+    *,
+    mode: Mode = "fill",
+    fill_value: Any = None,
+    wrap_negative_indices: bool = True,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    deterministic: bool = True,
+    out_sharding: OutSharding = None,
+    implementation: Implementation = "auto",
+) -> Call[Array]:
+    """For each line of `x` along `axis`, its elements at that line's own `indices`.
+
+    This is `numpy.take_along_axis`. The keywords are those of `gather`, and a promise about the
+    indices is about those that read one line.
+
+    Args:
+        x: an array of any dtype.
+        indices: integers with the rank of `x`. The two broadcast along the other axes.
+        axis: the axis to index, or None for the flattened `x`.
+
+    Examples:
+        >>> logits = jnp.array([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
+        >>> take_along_axis(logits, [[2], [0]])
+        Array([[3.],
+               [4.]], dtype=float32)
+    """
+    name = "take_along_axis"
+    x = operand(name, "x", x)
+    params = shared_params(
+        name,
+        deterministic,
+        out_sharding,
+        wrap_negative_indices=wrap_negative_indices,
+        indices_are_sorted=indices_are_sorted,
+        unique_indices=unique_indices,
+    )
+    shape = (math.prod(np.shape(x)),) if axis is None else np.shape(x)
+    checked = checked_axis(name, axis or 0, len(shape))
+    params |= _out_of_range(name, x, mode, fill_value)
+    indices = checked_indices(name, indices, shape[checked], checked, mode, wrap_negative_indices)
+    options = frozen(axis=None if axis is None else checked, **params)
+    return Call(_take_along_axis, (x, indices), implementation, options)
+
+
+@jitted
+def _take_along_axis(request: Request, x: Array, indices: Array) -> Array:
+    params = dict(request.options) | request.route
+    x, axis = (x.reshape(x.size), 0) if params["axis"] is None else (x, params["axis"])
+    others = [d for d in range(min(x.ndim, indices.ndim)) if d != axis]
+    if x.ndim != indices.ndim or any(len({x.shape[d], indices.shape[d]} - {1}) > 1 for d in others):
+        raise ValueError(
+            "take_along_axis: x and indices must have one rank, and broadcast along every axis but "
+            f"{axis}; got the shapes {x.shape} and {indices.shape}."
+        )
+    check_rank("take_along_axis", params["out_sharding"], x.ndim)
+    # An axis of both operands is a batch, one of x alone is sliced, and one of the indices alone
+    # only lists more of them.
+    sliced = [d for d in others if indices.shape[d] == 1]
+    listed = [d for d in range(x.ndim) if d == axis or (x.shape[d] == 1 and d not in sliced)]
+    batch = [d for d in others if d not in sliced and d not in listed]
+    outer, inner = [d for d in sliced if d < axis], [d for d in sliced if d > axis]
+
+    def arranged(array: Array, dims: list[int]) -> Array:
+        rest = [d for d in range(array.ndim) if d not in dims]
+        return array.transpose(*dims, *rest).squeeze(tuple(range(len(dims), array.ndim)))
+
+    order = [*batch, *outer, *listed, *inner]
+    params |= {"axis": len(batch) + len(outer), "batch_dims": len(batch)}
+    params["out_sharding"] = with_dimensions(params["out_sharding"], order)
+    rows = _take(
+        arranged(x, [*batch, *outer, axis, *inner]), arranged(indices, [*batch, *listed]), **params
+    )
+    return rows.transpose(*np.argsort(order))

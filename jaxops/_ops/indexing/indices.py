@@ -1,5 +1,6 @@
 """The checks of indices, for any op. Each takes the name of the op, for its errors."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ from jax import Array, export
 from jax.experimental import checkify
 from jax.typing import ArrayLike
 
-from jaxops._core.operands import check_dtype, operand
+from jaxops._core.operands import check_dtype, integers_as, operand
 from jaxops._math.indexing import to_positions
+from jaxops._ops.indexing.options import checked_count
 
 Indices = ArrayLike | list | tuple | range
 
@@ -20,14 +22,23 @@ def _is_integer(value: Any) -> bool:
 
 
 def checked_indices(
-    op: str, indices: Any, size: Any, axis: int, mode: str, name: str = "indices"
+    op: str,
+    indices: Any,
+    size: Any,
+    axis: int = 0,
+    mode: str = "fill",
+    wrap_negative: bool = True,
+    name: str = "indices",
 ) -> Any:
     """Checked indices as a JAX array, a spec, or a NumPy array that JAX will not truncate."""
     if isinstance(indices, list | tuple | range):
         if not all(map(_is_integer, indices)):
             return _stack(
                 op,
-                [checked_indices(op, i, size, axis, mode, "each index") for i in indices],
+                [
+                    checked_indices(op, i, size, axis, mode, wrap_negative, "each index")
+                    for i in indices
+                ],
                 size,
                 mode,
             )
@@ -41,10 +52,53 @@ def checked_indices(
         if not isinstance(indices, Array | jax.ShapeDtypeStruct):
             indices = np.asarray(indices)
         if getattr(indices.dtype, "kind", None) not in ("i", "u"):
-            check_dtype(op, "indices", indices, "integers", jnp.integer)
+            check_dtype(
+                op, "indices" if name == "each index" else name, indices, "integers", jnp.integer
+            )
     if mode == "raise":
-        _check_range(op, indices, size, axis)
+        _check_range(op, indices, size, axis, wrap_negative)
     return _narrow(op, indices, size, mode) if isinstance(indices, np.ndarray) else indices
+
+
+def conform_lists(*names: str) -> Callable[[Mapping[str, Any], tuple, tuple], tuple]:
+    """The `Op.conform` for operands of these names: a list of indices takes the planned dtype."""
+
+    def conform(arguments: Mapping[str, Any], operands: tuple, planned: tuple) -> tuple:
+        return tuple(
+            integers_as(x, form.dtype)
+            if isinstance(x, np.ndarray)
+            and x.dtype.kind == "i"
+            and form is not None
+            and not hasattr(arguments[name], "dtype")
+            else x
+            for name, x, form in zip(names, operands, planned)
+        )
+
+    return conform
+
+
+def known_values(x: Any) -> np.ndarray | None:
+    """The values of an operand on the host, or None if they are not known while tracing."""
+    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return None
+    return np.asarray(x) if not isinstance(x, Array) or x.is_fully_addressable else None
+
+
+def checked_segments(op: str, ids: Any, num_segments: Any) -> tuple[Any, Any]:
+    """Checked segment ids and the number of segments, by default one more than the largest id."""
+    size = 0 if num_segments is None else checked_count(op, "num_segments", num_segments)
+    checked = checked_indices(op, ids, size, wrap_negative=False, name="segment_ids")
+    if num_segments is not None:
+        return checked, size
+    values = known_values(checked)
+    if values is None:
+        raise ValueError(
+            f"{op}: pass num_segments when segment_ids are traced, as it sets the result's shape."
+        )
+    size = int(values.max(initial=0)) + 1 if np.any(values >= 0) else 0
+    if size >= 2**31 and values.dtype.itemsize < 8:  # Larger ids were cut to this on the way.
+        raise ValueError(f"{op}: segment_ids must be below 2**31 - 1 unless jax_enable_x64 is set.")
+    return checked, size
 
 
 def _stack(op: str, items: list[Any], size: Any, mode: str) -> Any:
@@ -66,18 +120,19 @@ def _stack(op: str, items: list[Any], size: Any, mode: str) -> Any:
     return (jnp if on_device else np).stack([signed(item) for item in items])
 
 
-def _check_range(op: str, indices: Any, size: Any, axis: int) -> None:
+def _check_range(op: str, indices: Any, size: Any, axis: int, wrap_negative: bool) -> None:
     # An empty axis is an error of shape, which the primitive reports in every mode.
     if isinstance(indices, jax.ShapeDtypeStruct) or indices.size == 0 or size == 0:
         return
-    concrete = isinstance(indices, Array) and not isinstance(indices, jax.core.Tracer)
-    if concrete and indices.is_fully_addressable:
-        indices = np.asarray(indices)  # A check on the device would compile, in a plan's call too.
+    # A check on the device would compile, in a plan's call too.
+    indices = indices if (values := known_values(indices)) is None else values
     message = f"{op}: index {{}} is out of range for axis {axis}, whose size is {{}}."
     if isinstance(indices, np.ndarray) and not export.is_symbolic_dim(size):
         if indices.dtype.kind not in "iuO":  # NumPy cannot compare sub-byte integers with any size.
             indices = indices.astype(np.int8)
-        outside = indices[np.asarray((indices < -size) | (indices >= size))]
+        outside = indices[
+            np.asarray((indices < (-size if wrap_negative else 0)) | (indices >= size))
+        ]
         if outside.size:
             raise IndexError(message.format(outside[0], size))
         return
@@ -86,14 +141,19 @@ def _check_range(op: str, indices: Any, size: Any, axis: int) -> None:
     with jax.ensure_compile_time_eval():  # Constant indices stay constant inside jit.
         lowest, highest = jnp.min(indices), jnp.max(indices)
     if not isinstance(lowest, jax.core.Tracer) and not export.is_symbolic_dim(size):
-        _check_range(op, np.array([int(lowest), int(highest)], dtype=object), size, axis)
+        _check_range(
+            op, np.array([int(lowest), int(highest)], dtype=object), size, axis, wrap_negative
+        )
         return
     # Compare as unsigned, at a width that holds both. ~i is -i - 1.
     unsigned = jnp.result_type(f"u{max(indices.dtype.itemsize, 4)}")
     for index in lowest, highest:
         distance = jnp.where(index < 0, ~index, index).astype(unsigned)
+        signed_ok = wrap_negative | (index >= 0)
         last = size - 1 if export.is_symbolic_dim(size) else min(size - 1, np.iinfo(unsigned).max)
-        checkify.check(distance <= jnp.asarray(last, unsigned), message.format("{}", size), index)
+        checkify.check(
+            signed_ok & (distance <= jnp.asarray(last, unsigned)), message.format("{}", size), index
+        )
 
 
 def _narrow(op: str, indices: np.ndarray, size: Any, mode: str) -> np.ndarray:

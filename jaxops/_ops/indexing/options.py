@@ -2,18 +2,62 @@
 
 import operator
 import sys
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, export
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxops._ops.indexing.primitives import Fill
+from jaxops._ops.indexing.primitives.slices import Fill
 from jaxops._ops.indexing.quantized import Quantized
 
 OutSharding = NamedSharding | PartitionSpec | None
+
+
+Mode = Literal["fill", "clip", "wrap", "raise"]
+
+_DEFAULTS = {"wrap_negative_indices": True, "indices_are_sorted": False, "unique_indices": False}
+
+
+def checked_flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{op}: {name} must be True or False; got {value!r}.")
+    return bool(value)
+
+
+def shared_params(op: str, deterministic: Any, out_sharding: Any, **flags: Any) -> dict[str, Any]:
+    """The checked parameters of every indexing primitive. A flag at its default is left out."""
+    params = {
+        "deterministic": checked_flag(op, "deterministic", deterministic),
+        "out_sharding": None if out_sharding is None else _checked_sharding(op, out_sharding),
+    }
+    for name, value in flags.items():
+        if checked_flag(op, name, value) != _DEFAULTS[name]:
+            params[name] = bool(value)
+    return params if op == "gather" else params | {"op": op}
+
+
+def frozen(**options: Any) -> tuple[tuple[str, Any], ...]:
+    """The options of a `Call`, which must be hashable. `dict` gives them back."""
+    return tuple(options.items())
+
+
+def checked_count(op: str, name: str, count: Any) -> Any:
+    """A size that the caller gave."""
+    if export.is_symbolic_dim(count):
+        return count
+    try:
+        count = operator.index(count)
+    except TypeError:
+        raise ValueError(
+            f"{op}: {name} must be an integer that is not traced, as it sets the result's shape; "
+            f"got {count!r}. Under jax.jit, make it a static argument."
+        ) from None
+    if count < 0:
+        raise ValueError(f"{op}: {name} must be 0 or more; got {count}.")
+    return count
 
 
 def checked_axis(op: str, axis: Any, rank: int) -> int:
@@ -64,7 +108,7 @@ def default_fill(x: Array) -> Fill:
     return Fill.of(True if x.dtype == np.bool_ else np.nan, x.dtype)
 
 
-def checked_sharding(op: str, sharding: Any) -> NamedSharding:
+def _checked_sharding(op: str, sharding: Any) -> NamedSharding:
     if isinstance(sharding, NamedSharding):
         mesh, spec = sharding.mesh.abstract_mesh, sharding.spec
     elif isinstance(sharding, PartitionSpec):

@@ -1,9 +1,10 @@
-"""QASYMM8 data: bytes with a scale and a zero point."""
+"""8-bit data with a scale and a zero point."""
 
 import dataclasses
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,47 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxops._core.errors import check_option
 from jaxops._core.operands import check_dtype, check_real, operand
+from jaxops._math.dtypes import working_dtype
+
+_PARAMETERS = ("scale", "zero_point")
+
+
+def _is_array(value: Any) -> bool:
+    """Whether a parameter is a leaf. A scalar whose value is known is static."""
+    return isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct) or bool(
+        getattr(value, "ndim", 0)
+    )
 
 
 def _real_number(value: Any) -> float:
-    """`float`, without its reading of strings, complex numbers and arrays of one element."""
+    """`float`, without its reading of strings, complex numbers and lists of one element."""
     if isinstance(value, str | bytes) or np.ndim(value) or np.iscomplexobj(value):
         raise TypeError
     return float(value)
+
+
+def _checked_array(name: str, value: Any, shape: tuple) -> Any:
+    value = operand("Quantized", name, value)
+    kind = ("floats", jnp.floating) if name == "scale" else ("integers", jnp.integer)
+    check_dtype("Quantized", name, value, *kind)
+    if value.ndim and (
+        value.ndim != len(shape) or any(n not in (1, m) for n, m in zip(value.shape, shape))
+    ):
+        raise ValueError(
+            f"Quantized: {name} must be a scalar, or have the rank of values and broadcast to "
+            f"their shape {shape}; got the shape {value.shape}."
+        )
+    return value
+
+
+def _check_range(name: str, value: Any, accepted: str, is_valid: Callable[[Any], Any]) -> None:
+    """Checks a parameter on the host. Reading one from a device would make the caller wait."""
+    if not isinstance(value, Array | jax.ShapeDtypeStruct):
+        invalid = np.asarray(value)[~np.asarray(is_valid(value))]
+        if invalid.size:
+            raise ValueError(f"Quantized: {name} must be {accepted}; got {invalid[0]}.")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -26,12 +60,14 @@ def _real_number(value: Any) -> float:
 class Quantized:
     """Asymmetric 8-bit data: ``real = scale * (values - zero_point)``.
 
-    A pytree whose one leaf is `values`. The two parameters are static.
+    It is a pytree. Each parameter is a scalar, or an array that has the rank of `values` and
+    broadcasts to them, such as one of the shape ``[rows, 1]``. A scalar whose value is known is
+    static. Arrays and traced scalars are leaves, as `values` is, so new ones do not recompile.
 
     Attributes:
         values: a uint8 or int8 array.
-        scale: a positive number.
-        zero_point: the integer that stands for 0, in the range of the values' dtype.
+        scale: positive numbers.
+        zero_point: the integers that stand for 0, in the range of the values' dtype.
 
     Examples:
         >>> q = Quantized.from_float(np.array([-1.0, 0.0, 2.5]), scale=0.5, zero_point=127)
@@ -42,52 +78,72 @@ class Quantized:
     """
 
     values: Array
-    scale: float
-    zero_point: int
+    scale: Any
+    zero_point: Any
+    _leaves = ("values",)  # The names of the attributes that are leaves.
 
     def __post_init__(self) -> None:
         values = operand("Quantized", "values", self.values)
         spec = values if hasattr(values, "dtype") else np.asarray(values)
         check_dtype("Quantized", "values", spec, "uint8 or int8", np.uint8, np.int8)
-        try:
-            scale, zero_point = _real_number(self.scale), operator.index(self.zero_point)
-        except TypeError:
-            raise TypeError(
-                "Quantized: scale must be a number and zero_point an integer, and neither may be "
-                f"traced; got {self.scale!r} and {self.zero_point!r}."
-            ) from None
-        if not 0 < scale < math.inf:
-            raise ValueError(f"Quantized: scale must be positive and finite; got {scale}.")
+        parameters = {"scale": self.scale, "zero_point": self.zero_point}
+        leaves = [name for name, value in parameters.items() if _is_array(value)]
+        for name, as_number in ("scale", _real_number), ("zero_point", operator.index):
+            if name in leaves:
+                parameters[name] = _checked_array(name, parameters[name], values.shape)
+                continue
+            try:
+                parameters[name] = as_number(parameters[name])
+            except TypeError:
+                raise TypeError(
+                    "Quantized: scale must be a number and zero_point an integer, or either an "
+                    f"array of them; got {self.scale!r} and {self.zero_point!r}."
+                ) from None
         info = np.iinfo(values.dtype)
-        if not info.min <= zero_point <= info.max:
-            raise ValueError(
-                f"Quantized: zero_point must be in [{info.min}, {info.max}] for {values.dtype}; "
-                f"got {zero_point}."
-            )
-        vars(self).update(values=values, scale=scale, zero_point=zero_point)
+        _check_range(
+            "scale", parameters["scale"], "positive and finite", lambda x: (x > 0) & (x < math.inf)
+        )
+        _check_range(
+            "zero_point",
+            parameters["zero_point"],
+            f"in [{info.min}, {info.max}] for {values.dtype}",
+            lambda x: (x >= info.min) & (x <= info.max),
+        )
+        vars(self).update(parameters, values=values, _leaves=("values", *leaves))
 
     @classmethod
     def from_float(
-        cls, x: ArrayLike, scale: float, zero_point: int, dtype: DTypeLike = np.uint8
+        cls,
+        x: ArrayLike,
+        scale: ArrayLike,
+        zero_point: ArrayLike,
+        dtype: DTypeLike = np.uint8,
+        *,
+        rounding: Literal["away", "even"] = "away",
     ) -> "Quantized":
-        """The nearest values to `x`, with ties away from zero.
+        """The nearest values to `x`. Those out of range saturate, and NaN becomes the zero point.
 
-        Values out of range saturate, and NaN becomes the zero point.
+        By default a tie goes away from zero, as in Samsung ONE. With ``rounding="even"`` it goes to
+        the even multiple of `scale`, as in ONNX and torch.
         """
-        checked = cls(np.zeros((), dtype), scale, zero_point)  # type: ignore[arg-type]
+        check_option("Quantized.from_float", "rounding", rounding, ("away", "even"))
         x = operand("Quantized.from_float", "x", x)
+        checked = cls(jax.ShapeDtypeStruct(np.shape(x), dtype), scale, zero_point)  # type: ignore[arg-type]
         if isinstance(x, int) or (isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu"):
-            x = np.asarray(x, np.float64)  # With x64 off, JAX would wrap a wide integer.
+            x = np.asarray(x, np.float64)  # With x64 off, JAX would wrap a 64-bit integer.
         real = jnp.asarray(x)
         check_real("Quantized.from_float", "x", real)
         real = real if real.dtype == np.float64 else real.astype(np.float32)
+        step, zero = checked._parameters(real.dtype)
         # XLA's quotient can be an ULP or two off, so a product decides which side of a tie it is.
-        whole = jnp.floor(abs(real) / checked.scale)
-        size = whole + (abs(real) >= (whole + 0.5) * checked.scale).astype(real.dtype)
+        whole = jnp.floor(abs(real) / step)
+        tie = (whole + 0.5) * step
+        rises_at_tie = rounding == "away" or whole % 2 == 1
+        size = whole + jnp.where(rises_at_tie, abs(real) >= tie, abs(real) > tie).astype(real.dtype)
         steps = jnp.where(jnp.isnan(real), 0, jnp.copysign(size, real))
         info = np.iinfo(checked.dtype)
-        values = jnp.clip(steps + checked.zero_point, info.min, info.max).astype(dtype)
-        return cls(values, scale, zero_point)
+        values = jnp.clip(steps + zero, info.min, info.max).astype(dtype)
+        return checked._with_parts(values, checked.scale, checked.zero_point)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -99,16 +155,35 @@ class Quantized:
         """The dtype of the values."""
         return self.values.dtype
 
-    def dequantize(self) -> Array:
-        """The real values, in float32."""
-        return (jnp.asarray(self.values).astype(np.float32) - self.zero_point) * self.scale
+    def dequantize(self, dtype: DTypeLike = np.float32) -> Array:
+        """The real values, computed in float32 or wider and rounded to `dtype`."""
+        check_dtype("Quantized.dequantize", "dtype", np.zeros((), dtype), "a float", jnp.floating)
+        working = working_dtype(jax.dtypes.canonicalize_dtype(dtype))
+        scale, zero_point = self._parameters(working)
+        return ((jnp.asarray(self.values).astype(working) - zero_point) * scale).astype(dtype)
 
-    def tree_flatten(self) -> tuple[tuple[Array], tuple[float, int]]:
-        return (self.values,), (self.scale, self.zero_point)
+    def _parameters(self, dtype: DTypeLike) -> tuple[Array, Array]:
+        """The scale and the zero point, as arrays of a float dtype."""
+        return jnp.asarray(self.scale, dtype), jnp.asarray(self.zero_point, dtype)
+
+    def _with_parts(self, values: Any, scale: Any, zero_point: Any) -> "Quantized":
+        """A `Quantized` of the same pytree structure, without the checks."""
+        tree = object.__new__(type(self))
+        vars(tree).update(vars(self), values=values, scale=scale, zero_point=zero_point)
+        return tree
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[float | None, int | None]]:
+        scale, zero_point = (
+            None if name in self._leaves else getattr(self, name) for name in _PARAMETERS
+        )
+        return tuple(getattr(self, name) for name in self._leaves), (scale, zero_point)
 
     @classmethod
-    def tree_unflatten(cls, parameters: tuple[float, int], leaves: Any) -> "Quantized":
+    def tree_unflatten(
+        cls, parameters: tuple[float | None, int | None], leaves: Any
+    ) -> "Quantized":
         # JAX builds trees of placeholders, which the checks would refuse.
-        tree = object.__new__(cls)
-        vars(tree).update(values=leaves[0], scale=parameters[0], zero_point=parameters[1])
+        tree, static = object.__new__(cls), dict(zip(_PARAMETERS, parameters))
+        names = ("values", *(name for name, value in static.items() if value is None))
+        vars(tree).update(static | dict(zip(names, leaves)), _leaves=names)
         return tree

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jaxops._kernels.gpu.threads.program import LANES, Buffer, Program, Thread
@@ -30,6 +31,12 @@ def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, program: Program)
     for result, aval in zip(results, ctx.avals_out):
         element = mlir.dtype_to_ir_type(aval.dtype)
         result.set_type(mlir.ir.RankedTensorType.get(aval.shape, element))
+    if program.in_place:  # `plgpu.kernel` has no argument for this.
+        aliases = [
+            stablehlo.OutputOperandAlias.get([result] if len(results) > 1 else [], operand, [])
+            for result, operand in program.in_place.items()
+        ]
+        results[0].owner.attributes["output_operand_aliases"] = mlir.ir.ArrayAttr.get(aliases)
     return results
 
 
@@ -55,21 +62,48 @@ def launch(program: Program, *operands: Array) -> list[Array]:
 
 
 def real_view(dtype: np.dtype) -> np.dtype:
-    """Complex numbers as their parts, and integers, which are offsets, as unsigned."""
-    if dtype.kind == "i":
-        return np.dtype(f"u{dtype.itemsize}")
+    """The dtype in which a kernel sees an array: that of the parts, for complex numbers."""
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
-def launch_each(
-    name: str, count: int, work: Callable[..., None], results: Sequence[Any], *operands: Array
+def launch_tree(
+    name: str,
+    blocks: int,
+    body: Callable[..., None],
+    operands: Any,
+    results: Sequence[Any],
+    shared: Sequence[jax.ShapeDtypeStruct] = (),
+    threads: int = LANES,
 ) -> list[Array]:
-    """Runs ``work(thread, number, *buffers)`` for each number below `count`, on `real_view`s."""
+    """Runs ``body(thread, operands, *results, *shared)``, with a `Buffer` in place of each array.
 
-    def body(thread: Thread, *buffers: Buffer) -> None:
-        number = thread.block * LANES + thread.lane
-        thread.when(number < count, lambda: work(thread, number, *buffers))
+    `operands` is any pytree. A result is given by its type, or as an array to change in place.
+    """
+    arrays, tree = jax.tree.flatten(operands)
+    kept = [i for i, x in enumerate(results) if not isinstance(x, jax.ShapeDtypeStruct)]
+    in_place = {result: len(arrays) + i for i, result in enumerate(kept)}
+    inputs = [*arrays, *(results[i] for i in kept)]
+
+    def flat_body(thread: Thread, *buffers: Buffer) -> None:
+        body(thread, jax.tree.unflatten(tree, buffers[: len(arrays)]), *buffers[len(inputs) :])
 
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
-    views = [real_view(x.dtype) for x in operands] + [real_view(x.dtype) for x in types]
-    return launch(Program(name, body, math.ceil(count / LANES), types, views), *operands)
+    views = [real_view(x.dtype) for x in (*inputs, *types)]
+    return launch(
+        Program(name, flat_body, blocks, types, views, shared, threads, in_place), *inputs
+    )
+
+
+def launch_each(
+    name: str, count: int, work: Callable[..., None], operands: Any, results: Sequence[Any]
+) -> list[Array]:
+    """Runs ``work(thread, number, operands, *results)`` for each number below `count`."""
+
+    def body(thread: Thread, *buffers: Any) -> None:
+        number = thread.block * LANES + thread.lane
+        if count % LANES:
+            thread.when(number < count, lambda: work(thread, number, *buffers))
+        else:
+            work(thread, number, *buffers)
+
+    return launch_tree(name, math.ceil(count / LANES), body, operands, results)

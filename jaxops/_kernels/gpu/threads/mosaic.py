@@ -12,10 +12,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
-from jaxlib.mlir.dialects import gpu
+from jaxlib.mlir.dialects import gpu, llvm
 
 from jaxops._core.compat import READ_ONLY_REF
-from jaxops._kernels.gpu.threads.program import Carry, Program, register_dtype
+from jaxops._kernels.gpu.threads.program import LANES, WARP, Carry, Program, register_dtype
 
 # Mosaic holds a scalar as one register in each thread. It expects the threads to agree on it, but
 # only its automatic barriers rely on that, and we turn those off.
@@ -65,6 +65,31 @@ class _Buffer:
 
         store(self._ref, self._offset(offset), *(x.astype(self._ref.dtype) for x in values))
 
+    def _atomic(self, operation: Any, offset: Any, value: Array) -> Array:
+        dtype = self._ref.dtype
+
+        @plgpu.inline_mgpu(
+            arg_types=(plgpu.RefType(), _SCALAR, _SCALAR), return_type=_scalar_type(dtype)
+        )
+        def atomic(_: Any, ref: Any, offset: Any, value: Any) -> Any:
+            at = arith.index_castui(ir.IntegerType.get_signless(64), *_address(offset))
+            pointer = mgpu.utils.getelementptr(
+                mgpu.utils.memref_ptr(ref), [at], ref.type.element_type
+            )
+            order = llvm.AtomicOrdering.monotonic
+            old = llvm.atomicrmw(
+                operation, pointer, value.registers.item(), order, syncscope="device"
+            )
+            return _wrap(old, dtype)
+
+        return atomic(self._ref, self._offset(offset), value.astype(dtype))
+
+    def atomic_add(self, offset: Any, value: Array) -> Array:
+        return self._atomic(llvm.AtomicBinOp.add, offset, value)
+
+    def atomic_max(self, offset: Any, value: Array) -> None:
+        self._atomic(llvm.AtomicBinOp.umax, offset, value)
+
 
 class _Thread:
     def __init__(self, dtype: np.dtype) -> None:
@@ -75,8 +100,10 @@ class _Thread:
         self.block = lax.axis_index("block").astype(dtype)
         self.lane = lane().astype(dtype)
 
-    def when(self, condition: Array, action: Callable[[], None]) -> None:
-        pl.when(condition)(action)
+    def when(self, condition: Array, action: Callable[[], object]) -> None:
+        @pl.when(condition)
+        def _() -> None:
+            action()
 
     def loop(self, count: Any, step: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
         return lax.while_loop(
@@ -94,6 +121,15 @@ class _Thread:
 
         barrier()
 
+    def shuffle(self, value: Array, source: Array) -> Array:
+        @plgpu.inline_mgpu(arg_types=(_SCALAR, _SCALAR), return_type=_scalar_type(value.dtype))
+        def shuffle(_: Any, own: Any, source: Any) -> Any:
+            width = arith.constant(ir.IntegerType.get_signless(32), WARP)
+            registers = own.registers.item(), source.registers.item()
+            return _wrap(gpu.shuffle(*registers, width, gpu.ShuffleMode.IDX)[0], value.dtype)
+
+        return shuffle(value, source.astype(np.int32))
+
 
 def run(program: Program, types: Sequence[jax.ShapeDtypeStruct], *operands: Array) -> Any:
     """Runs the program on flat operands. `types` are those of `Program.viewed`."""
@@ -108,6 +144,8 @@ def run(program: Program, types: Sequence[jax.ShapeDtypeStruct], *operands: Arra
         scratch_types=[plgpu.SMEM(x.shape, x.dtype) for x in program.shared],
         grid=(program.blocks,),
         grid_names=("block",),
+        num_threads=program.threads // LANES,
+        thread_name="warpgroup",
         kernel_name=program.name,
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True

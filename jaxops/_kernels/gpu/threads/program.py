@@ -50,7 +50,7 @@ class Thread(Protocol):
     block: Array
     lane: Array
 
-    def when(self, condition: Array, action: Callable[[], None]) -> None:
+    def when(self, condition: Array, action: Callable[[], object]) -> None:
         """Runs `action` in the threads where `condition` holds."""
 
     def loop(self, count: Any, step: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:

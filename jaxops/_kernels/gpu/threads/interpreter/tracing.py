@@ -98,9 +98,9 @@ class _Thread:
     block: Array
     lane: Array
 
-    def when(self, condition: Array, action: Callable[[], None]) -> None:
+    def when(self, condition: Array, action: Callable[[], object]) -> None:
         # JAX would reuse the trace of an action that it has seen, so each call gets a new function.
-        lax.cond(condition, lambda: action(), lambda: None)
+        lax.cond(condition, lambda: (action(), None)[1], lambda: None)
 
     def loop(self, count: Any, step: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
         return lax.while_loop(

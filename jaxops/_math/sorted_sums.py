@@ -1,4 +1,4 @@
-"""A scatter-add with a fixed order, in lax ops, for platforms whose own scatter uses atomics.
+"""Sums with a fixed order, in lax ops, for platforms whose own scatter uses atomics.
 
 After a stable sort, the updates of a table row are one run. A run is cut, from its start, into
 pieces of `_RADIX` updates, those pieces into groups of `_RADIX`, and so on. The piece of span ``s``
@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, export, lax
 
 from jaxops._math.dtypes import working_dtype
-from jaxops._math.indexing import Extents, sort_by_row
+from jaxops._math.indexing import Lookup, sort_by_row
 
 _RADIX = 16
 
@@ -31,11 +31,13 @@ def _sum_terms(read: Callable[[Array], Array], first: Array, count: Array) -> Ar
     return jnp.where(used[..., None], terms, 0).sum(axis=2)
 
 
-def ordered_scatter_add(updates: Array, positions: Array, extents: Extents) -> Array:
-    """The ``(batch, outer, size, width)`` table, in the dtype it was summed in."""
-    batch, outer, size, count, width = extents
+def summer(lookup: Lookup) -> Callable[[Array], Array]:
+    """Sorts the positions, and gives the function from updates to their table of sums."""
+    batch, _, size, count, _ = extents = lookup.scalars.extents(
+        lookup.scalars.table_shape(lookup.positions.shape)
+    )
     length = batch * count
-    rows, order = sort_by_row(positions, extents)
+    rows, order = sort_by_row(lookup.positions, extents)
     lengths = jnp.zeros(batch * size + 1, rows.dtype).at[rows].add(1, indices_are_sorted=True)
     starts = lax.cumsum(lengths) - lengths
     limit = np.iinfo(rows.dtype).max if export.is_symbolic_dim(length) else length
@@ -58,10 +60,17 @@ def ordered_scatter_add(updates: Array, positions: Array, extents: Extents) -> A
         above = _rows(lax.optimization_barrier(above), start // larger, 1)
         return total + jnp.where((terms >= _RADIX)[:, None], above, 0)
 
-    source = updates.reshape(batch, outer, count, width).swapaxes(0, 1)
-    source = source.reshape(outer, length, width)
-    dtype = working_dtype(updates.dtype)
-    table = sum_runs(
-        lambda at: _rows(source, _rows(order, at), 1).astype(dtype), 1, starts[:-1], lengths[:-1]
-    )
-    return table.reshape(outer, batch, size, width).swapaxes(0, 1)
+    def summed(updates: Array) -> Array:
+        shape, dtype = lookup.table_shape(updates.shape), working_dtype(updates.dtype)
+        _, outer, _, _, width = lookup.extents(shape)
+        source = updates.reshape(batch, outer, count, width).swapaxes(0, 1)
+        source = source.reshape(outer, length, width)
+        table = sum_runs(
+            lambda at: _rows(source, _rows(order, at), 1).astype(dtype),
+            1,
+            starts[:-1],
+            lengths[:-1],
+        )
+        return table.reshape(outer, batch, size, width).swapaxes(0, 1).reshape(shape)
+
+    return summed

@@ -1,0 +1,32 @@
+"""Loads and stores that the indexing kernels share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxops._kernels.gpu.threads.program import VECTOR_BYTES, Buffer
+
+Resolve = Callable[[Array], Array]
+"""Turns an index into a position. A kernel that does so itself saves a pass over the indices."""
+
+
+def load_offset(buffer: Buffer, at: Array) -> Array:
+    """An integer in the unsigned type of `at`. A negative one is then beyond every size."""
+    return buffer.load(at)[0].astype(at.dtype)
+
+
+def load_run(buffer: Buffer, offset: Any, count: int, dtype: np.dtype) -> list[Array]:
+    """`count` consecutive elements of an array of `dtype`, in as few loads as they fit."""
+    step = min(count, VECTOR_BYTES // dtype.itemsize)
+    return [
+        x for k in range(0, count, step) for x in buffer.load(offset + k if k else offset, step)
+    ]
+
+
+def store_run(buffer: Buffer, offset: Any, values: Sequence[Array], dtype: np.dtype) -> None:
+    """The inverse of `load_run`."""
+    step = VECTOR_BYTES // dtype.itemsize
+    for k in range(0, len(values), step):
+        buffer.store(offset + k if k else offset, values[k : k + step])

@@ -1,0 +1,75 @@
+"""Sums that do not drift, from a scatter that adds in order. They need no sort and no wider type.
+
+A running float32 sum is accurate only while it is short. So the updates of a crowded row are dealt
+out to several slots of a second table, and those slots are the updates of the next stage. A hash of
+an update's place picks its slot, so that no regular pattern of indices fills one slot.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, export, lax
+
+from jaxops._math.dtypes import working_dtype
+from jaxops._math.indexing import Lookup
+
+_SYMBOLIC_STAGES = 4
+"""The stages for a symbolic number of updates, which are enough for 2**25 in one row."""
+
+
+def slot_terms(dtype: np.dtype) -> int:
+    """How many terms a slot takes, for a result of this dtype. Twice as many need no slot.
+
+    A running float32 sum of 63 equal terms is off by about 6e-7, and one of 2047 by about 2e-5.
+    """
+    return 32 if working_dtype(dtype) == dtype else 1024
+
+
+def _scrambled(count: tuple) -> Array:
+    """A different pseudo-random word for each place in an array of this shape."""
+    word = jnp.zeros((), np.uint32)
+    for axis in range(len(count)):
+        # Multiplying by 2**32 over the golden ratio mixes upwards, and the shift downwards.
+        word = word + lax.broadcasted_iota(np.uint32, count, axis)
+        for _ in range(2):
+            word = word * np.uint32(2**32 * (5**0.5 - 1) / 2)
+            word = word ^ (word >> 15)
+    return word
+
+
+def _stage(lookup: Lookup, terms: int) -> tuple[Lookup, Lookup, Lookup]:
+    """The lookups of updates that go straight to their row, of the others, and of the slots."""
+    scalars, positions = lookup.scalars, lookup.positions
+    room = jax.core.max_dim(lookup.count // terms, 1)
+    counts = scalars.add(jnp.ones_like(positions), positions.dtype)
+    slots = jnp.where(counts >= 2 * terms, counts // terms, 0)
+    first = lax.cumsum(slots, slots.ndim - 1) - slots
+    own = jnp.where(positions < lookup.size, scalars.take(slots), 0)
+    dealt = _scrambled(positions.shape[lookup.batch_dims :]) % jnp.maximum(own, 1).astype(np.uint32)
+    slot = jnp.where(own > 0, scalars.take(first) + dealt.astype(own.dtype), room)
+    crowded = lookup._replace(positions=slot, size=room)
+    unowned = jnp.full((*counts.shape[:-1], room), lookup.size, positions.dtype)
+    owners = crowded.scalars.put(lax.scatter_min, unowned, positions)
+    direct = jnp.where(own > 0, lookup.size, positions)
+    return lookup._replace(positions=direct), crowded, lookup._replace(positions=owners)
+
+
+def summer(lookup: Lookup, terms: int) -> Callable[[Array], Array]:
+    """Deals out the positions, and gives the function from updates to their table of sums."""
+    stages: list[tuple[Lookup, Lookup]] = []
+    symbolic = export.is_symbolic_dim(lookup.count)
+    while len(stages) < _SYMBOLIC_STAGES if symbolic else lookup.count >= 2 * terms:
+        direct, crowded, lookup = _stage(lookup, terms)
+        stages.append((direct, crowded))
+
+    def summed(updates: Array) -> Array:
+        dtype = working_dtype(updates.dtype)
+        table = jnp.zeros((stages[0][0] if stages else lookup).table_shape(updates.shape), dtype)
+        for direct, crowded in stages:
+            table = direct.put(lax.scatter_add, table, updates)
+            updates = crowded.add(updates, dtype)
+        return lookup.put(lax.scatter_add, table, updates)
+
+    return summed

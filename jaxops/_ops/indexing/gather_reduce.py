@@ -1,0 +1,332 @@
+"""gather_reduce."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, export, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops._core.errors import check_option
+from jaxops._core.op import Call, Implementation, Request, jitted, op
+from jaxops._core.operands import (
+    check_dtype,
+    check_number,
+    check_real,
+    common_type,
+    convert,
+    inexact_type,
+    operand,
+)
+from jaxops._core.primitive import bind
+from jaxops._math.dtypes import working_dtype
+from jaxops._math.indexing import position_dtype, to_positions
+from jaxops._ops.indexing.gather import gather
+from jaxops._ops.indexing.indices import (
+    Indices,
+    checked_indices,
+    checked_segments,
+    conform_lists,
+    known_values,
+)
+from jaxops._ops.indexing.options import OutSharding, checked_flag, frozen, shared_params
+from jaxops._ops.indexing.primitives.edges import gather_max_p, gather_sum_p
+from jaxops._ops.indexing.quantized import Quantized
+from jaxops._ops.indexing.segments import segment_sum
+from jaxops._ops.indexing.sharding.slices import check_rank, with_dimensions
+
+_NAME = "gather_reduce"
+_OPERANDS = ("x", "indices", "weights", "segment_ids", "offsets")
+
+
+@op(*_OPERANDS, conform=conform_lists(*_OPERANDS))
+def gather_reduce(
+    x: ArrayLike | Quantized,
+    indices: Indices,
+    *,
+    weights: ArrayLike | None = None,
+    reduce: Literal["sum", "mean", "max"] = "sum",
+    segment_ids: Indices | None = None,
+    num_segments: int | None = None,
+    offsets: Indices | None = None,
+    segments_are_sorted: bool = False,
+    dtype: DTypeLike | None = None,
+    deterministic: bool = True,
+    out_sharding: OutSharding = None,
+    implementation: Implementation = "auto",
+) -> Call[Array]:
+    """For each group of indices, the sum of ``weights[j] * x[indices[j]]`` over its ``j``.
+
+    The gathered rows are never stored, for the value or for a derivative. This is an embedding bag,
+    the message passing of a graph network, the product of a sparse matrix with `x`, and the step
+    that combines the outputs of experts. By default a group is the last axis of `indices`.
+
+    Args:
+        x: a table of numbers or a `Quantized`, whose first axis has the rows.
+        indices: integers. Those outside ``[0, len(x))`` are padding: they add nothing whatever
+            their weight, and a mean does not count them.
+        weights: for a sum, numbers with the shape of `indices`. Leading axes of a row may follow,
+            which gives each head of an attention its own weight.
+        reduce: "sum", "mean" or "max". An empty group gives 0. Rows that tie for a maximum share
+            its gradient equally.
+        segment_ids: the group of each of a flat list of indices, as for `segment_sum`.
+        num_segments: the number of those groups, as for `segment_sum`.
+        offsets: in place of `segment_ids`, where each group starts in the list and where the last
+            one ends. They must not fall. Indices before the first or after the last are ignored.
+        segments_are_sorted: a promise that `segment_ids` rise, which saves a sort.
+        dtype: the result's dtype. By default it is that of ``x * weights``, where a `Quantized`
+            counts as float32. Sums run in float32 or wider, and are rounded once.
+        deterministic: False allows atomics, with their drift, where they are faster.
+        out_sharding: the result's sharding on an explicit mesh.
+        implementation: "auto", "xla" or "pallas". The gradient takes the same route.
+
+    Returns:
+        A row for each group.
+
+    Examples:
+        >>> table = jnp.array([[2.0], [4.0], [6.0], [50.0]])
+        >>> gather_reduce(table, [[0, 1], [3, -1]], reduce="mean")
+        Array([[ 3.],
+               [50.]], dtype=float32)
+        >>> gather_reduce(table, [0, 1, 2], weights=jnp.array([1.0, 0.5, 2.0]), offsets=[0, 2, 3])
+        Array([[ 4.],
+               [12.]], dtype=float32)
+    """
+    x = x if isinstance(x, Quantized) else operand(_NAME, "x", x)
+    params = shared_params(_NAME, deterministic, out_sharding)
+    check_option(_NAME, "reduce", reduce, ("sum", "mean", "max"))
+    is_sorted = checked_flag(_NAME, "segments_are_sorted", segments_are_sorted)
+    shape = getattr(x, "shape", ())
+    if not shape:
+        raise ValueError(f"{_NAME}: x must have an axis of rows; got a scalar.")
+    indices = checked_indices(_NAME, indices, shape[0], wrap_negative=False)
+    if weights is not None:
+        weights = _checked_weights(weights, indices.shape, shape[1:], reduce)
+    segment_ids, offsets, groups = _checked_groups(
+        indices.shape, segment_ids, num_segments, offsets
+    )
+    options = frozen(
+        reduce=reduce, groups=groups, is_sorted=is_sorted, dtype=_checked_dtype(dtype), **params
+    )
+    return Call(
+        _gather_reduce, (x, indices, weights, segment_ids, offsets), implementation, options
+    )
+
+
+def _checked_dtype(dtype: Any) -> np.dtype | None:
+    if dtype is None:
+        return None
+    try:
+        spec = np.zeros((), jax.dtypes.canonicalize_dtype(dtype))
+    except TypeError:
+        raise TypeError(f"{_NAME}: dtype must be a dtype of numbers; got {dtype!r}.") from None
+    check_dtype(_NAME, "dtype", spec, "a dtype of numbers", jnp.number)
+    return spec.dtype
+
+
+def _checked_weights(weights: Any, indices: tuple, row: tuple, reduce: str) -> Any:
+    weights = operand(_NAME, "weights", weights)
+    if reduce != "sum":
+        raise ValueError(f"{_NAME}: weights go with reduce='sum' only; got reduce={reduce!r}.")
+    accepted = [(*indices, *row[:heads]) for heads in range(len(row) + 1)]
+    if np.shape(weights) not in accepted:
+        raise ValueError(
+            f"{_NAME}: weights must have the shape of indices, perhaps followed by leading axes of "
+            f"a row, so {' or '.join(map(str, accepted))}; got {np.shape(weights)}."
+        )
+    return weights
+
+
+def _checked_groups(
+    shape: tuple, segment_ids: Any, num_segments: Any, offsets: Any
+) -> tuple[Any, Any, Any]:
+    """The segment ids, the offsets and the number of groups, for indices of this shape."""
+    if segment_ids is not None and offsets is not None:
+        raise ValueError(f"{_NAME}: pass either segment_ids or offsets; got both.")
+    if segment_ids is None and num_segments is not None:
+        raise ValueError(f"{_NAME}: num_segments goes with segment_ids only; got it without them.")
+    if segment_ids is None and offsets is None:
+        if not shape:
+            raise ValueError(f"{_NAME}: indices must have an axis to reduce; got a scalar.")
+        return None, None, None
+    if len(shape) != 1:
+        raise ValueError(
+            f"{_NAME}: with segment_ids or offsets, indices must have one axis; got the "
+            f"shape {shape}."
+        )
+    if segment_ids is not None:
+        segment_ids, groups = checked_segments(_NAME, segment_ids, num_segments)
+        if segment_ids.shape != shape:
+            raise ValueError(
+                f"{_NAME}: segment_ids must have the shape of indices, {shape}; got "
+                f"{segment_ids.shape}."
+            )
+        return segment_ids, None, groups
+    offsets = checked_indices(_NAME, offsets, shape[0], name="offsets")
+    if offsets.ndim != 1 or offsets.shape[0] == 0:
+        raise ValueError(
+            f"{_NAME}: offsets must be a list of one more position than there are groups; got the "
+            f"shape {offsets.shape}."
+        )
+    if (values := known_values(offsets)) is not None:
+        if (falls := np.flatnonzero(values[1:] < values[:-1])).size:
+            raise ValueError(
+                f"{_NAME}: offsets must not fall; got {values[falls[0]]} and then "
+                f"{values[falls[0] + 1]}."
+            )
+        if values[0] < 0 or (not export.is_symbolic_dim(shape[0]) and int(values[-1]) > shape[0]):
+            raise ValueError(
+                f"{_NAME}: offsets must be in [0, {shape[0]}], the number of indices; got "
+                f"{values[0]} to {values[-1]}."
+            )
+    return None, offsets, offsets.shape[0] - 1
+
+
+def _as_rows(indices: Array, size: Any) -> Array:
+    """Indices in a dtype of the primitives, which themselves drop those outside the table."""
+    if indices.dtype == position_dtype(size):
+        return indices
+    return to_positions(indices, size, "fill", wrap_negative=False)
+
+
+def _segments_of(offsets: Array, length: Any) -> Array:
+    """The group of each index: those outside the offsets get -1 or the number of groups."""
+    starts = to_positions(offsets, length + 1, "clip", wrap_negative=False)
+    marks = segment_sum(jnp.ones_like(starts), starts, length, implementation="xla")
+    return lax.cumsum(marks) - 1
+
+
+class _Edges:
+    """The groups of a call as the primitives take them. Each bag is one member of a batch."""
+
+    def __init__(
+        self, indices: Array, size: Any, ids: Array | None, groups: Any, **params: Any
+    ) -> None:
+        self.sources, self.size, self.is_bags = _as_rows(indices, size), size, ids is None
+        self.batch_dims = indices.ndim - 1
+        self.targets = (
+            jnp.zeros((1,) * indices.ndim, np.int32) if ids is None else _as_rows(ids, groups)
+        )
+        self.table = (*indices.shape[:-1], 1 if ids is None else groups)
+        self.params = params
+
+    def reduce(self, primitive: Any, x: Array, *weights: Array, dtype: np.dtype) -> Array:
+        params = self.params | {"batch_dims": self.batch_dims, "table": self.table, "dtype": dtype}
+        if primitive is gather_sum_p:
+            params["weighting"] = "weights" if weights else "none"
+        dims: list[int | None] = [*range(self.batch_dims + x.ndim - self.is_bags)]
+        check_rank(_NAME, params["out_sharding"], len(dims))
+        if self.is_bags:
+            dims.insert(self.batch_dims, None)
+        x = lax.expand_dims(x, range(self.batch_dims))
+        shape = (*self.table, *x.shape[len(self.table) :])
+        dims = [None if n == 1 else d for d, n in zip(dims, shape)]
+        params["out_sharding"] = with_dimensions(params["out_sharding"], dims)
+        rows = bind(primitive, x, self.sources, self.targets, *weights, **params)
+        return rows.squeeze(self.batch_dims) if self.is_bags else rows
+
+    def counts(self, like: Array) -> Array:
+        """How many rows each group has, in a shape that broadcasts to the result `like`."""
+        inside = ((self.sources >= 0) & (self.sources < self.size)).astype(np.int32)
+        sharding = None if self.params["out_sharding"] is None else jax.typeof(like).sharding
+        if self.is_bags:
+            counts = inside.sum(-1)
+        else:
+            counts = segment_sum(
+                inside,
+                self.targets,
+                self.table[-1],
+                self.params["sorted_ends"][1],
+                implementation="xla",
+            )
+        if sharding is not None:
+            counts = jax.sharding.reshard(counts, with_dimensions(sharding, range(counts.ndim)))
+        return lax.expand_dims(counts, range(counts.ndim, like.ndim))
+
+
+def _quantized_sum(edges: _Edges, x: Quantized, weights: Array | None, dtype: np.dtype) -> Array:
+    """Sums the bytes, with the scales in the weights, and then takes the zero points away."""
+    rank, edge_dims = len(x.shape), edges.sources.ndim
+    scale, zero_point = (lax.broadcast_to_rank(p, rank) for p in x._parameters(dtype))
+    head_dims = 0 if weights is None else weights.ndim - edge_dims
+    factor = scale[0] if scale.shape[0] == 1 else None
+    if factor is None:
+        head_dims = max(head_dims, *(d for d, n in enumerate(scale.shape) if n != 1))
+        own = gather(
+            scale.squeeze(tuple(range(head_dims + 1, rank))),
+            edges.sources,
+            fill_value=0,
+            wrap_negative_indices=False,
+            deterministic=edges.params["deterministic"],
+        )
+        if weights is not None:
+            own *= lax.expand_dims(weights, range(weights.ndim, own.ndim)).astype(dtype)
+        weights = jnp.broadcast_to(own, (*edges.sources.shape, *x.shape[1 : head_dims + 1]))
+    scaled = () if weights is None else (weights,)
+    total = edges.reduce(gather_sum_p, x.values, *scaled, dtype=dtype)
+    if not isinstance(x.zero_point, int) or x.zero_point:
+        zero_points = jnp.broadcast_to(
+            zero_point, (*x.shape[: head_dims + 1], *zero_point.shape[head_dims + 1 :])
+        )
+        total -= edges.reduce(gather_sum_p, zero_points, *scaled, dtype=dtype)
+    return total if factor is None else total * lax.broadcast_to_rank(factor, total.ndim)
+
+
+def _reads_bytes(x: Quantized, reduce: str, dtype: np.dtype) -> bool:
+    """Whether `_quantized_sum` serves. Scales along a row would make weights as big as rows."""
+    scale = np.shape(x.scale)
+    each_element = len(scale) > 1 and scale[0] != 1 and scale[-1] != 1
+    return reduce != "max" and not each_element and dtype.kind != "c"
+
+
+@jitted
+def _gather_reduce(
+    request: Request,
+    x: Any,
+    indices: Array,
+    weights: Array | None,
+    ids: Array | None,
+    offsets: Array | None,
+) -> Array:
+    params = dict(request.options) | request.route
+    reduce, groups, is_sorted, dtype = map(params.pop, ("reduce", "groups", "is_sorted", "dtype"))
+    if offsets is not None:
+        ids, is_sorted = _segments_of(offsets, indices.shape[0]), True
+    edges = _Edges(indices, x.shape[0], ids, groups, sorted_ends=(False, is_sorted), **params)
+
+    factors = [
+        np.float32(0) if isinstance(x, Quantized) else x,
+        *([] if weights is None else [weights]),
+    ]
+    for name, factor in zip(("x", "weights"), factors):
+        (check_real if reduce == "max" else check_number)(_NAME, name, factor)
+    common, weak_type = (inexact_type if reduce == "mean" else common_type)(*factors)
+    common = jnp.result_type(int) if common == np.bool_ else common
+    # The sum runs at the wider of the operands' precision and the result's.
+    with jax.numpy_dtype_promotion("standard"):
+        working = working_dtype(
+            common
+            if dtype is None
+            else jnp.promote_types(working_dtype(common), working_dtype(dtype))
+        )
+    dtype, weak_type = (common, weak_type) if dtype is None else (dtype, False)
+
+    if isinstance(x, Quantized) and _reads_bytes(x, reduce, working):
+        rows = _quantized_sum(
+            edges, x, None if weights is None else weights.astype(working), working
+        )
+    elif reduce == "max":
+        x = x.dequantize() if isinstance(x, Quantized) else x
+        rows = edges.reduce(gather_max_p, x, dtype=x.dtype)
+        rows = jnp.where(edges.counts(rows) > 0, rows, jnp.zeros((), rows.dtype))
+    else:
+        x = x.dequantize() if isinstance(x, Quantized) else x
+        arrays = [
+            a.astype(working) if working.kind == "c" else a for a in (x, weights) if a is not None
+        ]
+        is_final = reduce == "sum" and working_dtype(dtype) == working
+        rows = edges.reduce(gather_sum_p, *arrays, dtype=dtype if is_final else working)
+    if reduce == "mean":
+        rows /= jnp.maximum(edges.counts(rows), 1).astype(working)
+    return convert(rows, dtype, weak_type)

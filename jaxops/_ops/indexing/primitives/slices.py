@@ -1,0 +1,244 @@
+"""The primitives gather and scatter_add, each the transpose of the other.
+
+`jaxops._math.indexing` gives the shapes of their operands. The table's ``size`` is at `axis`, and
+there are `batch_dims` batch dimensions. scatter_add takes updates, indices and perhaps a table to
+add them to.
+
+These parameters may be left out: `wrap_negative_indices`, `indices_are_sorted` and
+`unique_indices`, as for `jaxops.gather`; `op`, the function that the user called; and `dtype`, that
+of scatter_add's result.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+
+from jaxops._core.errors import check_option
+from jaxops._core.operands import check_dtype
+from jaxops._core.primitive import bind, define, is_zero
+from jaxops._core.shape import Shape
+from jaxops._math.indexing import table_shape
+from jaxops._ops.indexing.routes.gather import GATHER
+from jaxops._ops.indexing.routes.scatter import SCATTER_ADD
+from jaxops._ops.indexing.sharding import slices as shardings
+
+
+@dataclasses.dataclass(frozen=True)
+class Fill:
+    """A fill value as a parameter. It compares by its bits, as -0.0 == 0.0 and NaN != NaN."""
+
+    data: bytes
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, value: Any, dtype: np.dtype) -> "Fill":
+        return cls(np.array(value).astype(dtype).tobytes(), dtype)
+
+    @property
+    def value(self) -> np.ndarray:
+        return np.frombuffer(self.data, self.dtype).reshape(())
+
+    def __repr__(self) -> str:
+        return str(self.value)
+
+
+def _check_indices(op: str, indices: ShapedArray, mode: str) -> None:
+    check_option(op, "mode", mode, ("fill", "clip", "wrap"))
+    check_dtype(op, "indices", indices, "integers", jnp.integer)
+
+
+def _gather_result(
+    x: ShapedArray,
+    indices: ShapedArray,
+    *,
+    axis: int,
+    batch_dims: int,
+    mode: str,
+    out_sharding: Any,
+    op: str = "gather",
+    **_: Any,
+) -> ShapedArray:
+    _check_indices(op, indices, mode)
+    table, count = Shape(x.shape), Shape(indices.shape[batch_dims:])
+    if not batch_dims <= axis < x.ndim or table[:batch_dims] != indices.shape[:batch_dims]:
+        raise ValueError(
+            f"{op}: x and indices must share {batch_dims} dimensions before axis {axis}; got the "
+            f"shapes {table.dims} and {indices.shape}."
+        )
+    if table.dim(axis) == 0 and count.num_elements() != 0:
+        raise ValueError(
+            f"{op}: an empty axis takes no indices; got indices of shape {count.dims} for axis "
+            f"{axis} of x, whose shape is {table.dims}."
+        )
+    shape = Shape((*table[:axis], *count, *table[axis + 1 :]))
+    sharding = shardings.of_gathered(op, x, indices, axis, batch_dims, out_sharding)
+    return x.update(shape=shape.dims, sharding=sharding)
+
+
+def table_type(
+    updates: ShapedArray,
+    indices: ShapedArray,
+    *base: ShapedArray,
+    axis: int,
+    batch_dims: int,
+    size: Any,
+    mode: str,
+    out_sharding: Any,
+    dtype: Any = None,
+    op: str = "scatter_add",
+    **_: Any,
+) -> ShapedArray:
+    """The type of scatter_add's result."""
+    _check_indices(op, indices, mode)
+    index_dims = (*updates.shape[:batch_dims], *updates.shape[axis:][: indices.ndim - batch_dims])
+    if index_dims != indices.shape or not batch_dims <= axis <= updates.ndim:
+        raise ValueError(
+            f"{op}: updates must have one slice for each index; got updates of shape "
+            f"{updates.shape} for indices of shape {indices.shape} and axis {axis}."
+        )
+    shape = table_shape(updates.shape, indices.shape, axis, batch_dims, size)
+    dtype = np.dtype(dtype or updates.dtype)
+    if any((x.shape, x.dtype) != (shape, dtype) for x in base):
+        raise ValueError(f"{op}: x must be {dtype}{list(shape)}; got {base[0].str_short()}.")
+    shardings.check_rank(op, out_sharding, len(shape))
+    sharding = out_sharding or updates.sharding.update(spec=jax.P())
+    weak_type = all(x.weak_type for x in (updates, *base)) and dtype == updates.dtype
+    return updates.update(shape=shape, dtype=dtype, sharding=sharding, weak_type=weak_type)
+
+
+def sharding_of(aval: ShapedArray) -> Any:
+    """The `out_sharding` that gives a result the sharding of `aval`."""
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
+def read_back(
+    table: Array, indices: Array, rows: Any, fill: Any, *, size: Any, **params: Any
+) -> Array:
+    """The gather that mirrors a scatter with these parameters, whose updates are like `rows`."""
+    aval = rows if isinstance(rows, ShapedArray) else jax.typeof(rows)
+    params |= {"fill": Fill.of(fill, table.dtype), "out_sharding": sharding_of(aval)}
+    if size == 0:  # Every index is dropped, but gather takes none into an empty axis.
+        table = jnp.pad(
+            table, [(0, d == params["axis"]) for d in range(table.ndim)], constant_values=fill
+        )
+    return bind(gather_p, table, indices, **params)
+
+
+def bind_cotangent(primitive: Primitive, linear: Any, *operands: Array, **params: Any) -> Array:
+    """Binds a sum whose result is the cotangent of `linear`, and so must have its sharding."""
+    sharding = sharding_of(linear.aval)
+    if sharding is None or not sharding.spec.unreduced:
+        return bind(primitive, *operands, **params | {"out_sharding": sharding})
+    # The cotangent of a `reduced` table. It is summed over devices at once, to round only once.
+    params["out_sharding"] = sharding.update(spec=jax.P(*sharding.spec.partitions))
+    return jax.sharding.reshard(bind(primitive, *operands, **params), sharding)
+
+
+def _linear_part(primitive: Primitive, x: Any, indices: Array, *base: Any, **params: Any) -> Array:
+    if primitive is gather_p:
+        params["fill"] = Fill.of(0, x.dtype)
+    if is_zero(x):
+        return _resharded(base[0], params["out_sharding"])
+    return bind(primitive, x, indices, *(table for table in base if not is_zero(table)), **params)
+
+
+def _resharded(x: Array, sharding: Any) -> Array:
+    return x if sharding is None else jax.sharding.reshard(x, sharding)
+
+
+def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Array, Any]:
+    value = primitive.bind(*primals, **params)
+    if all(map(is_zero, tangents[::2])) or not jnp.issubdtype(value.dtype, jnp.inexact):
+        return value, ad.Zero(jax.typeof(value).to_tangent_aval())
+    return value, _linear_part(primitive, tangents[0], primals[1], *tangents[2:], **params)
+
+
+def _taylor(primitive: Primitive, primals: Any, series: Any, **params: Any) -> tuple[Array, Any]:
+    terms = [
+        _linear_part(primitive, x, primals[1], *base, **params) for x, *base in zip(*series[::2])
+    ]
+    return primitive.bind(*primals, **params), terms
+
+
+def _transpose_gather(ct: Any, x: Any, indices: Array, *, fill: Fill, **params: Any) -> list[Any]:
+    if is_zero(ct):
+        return [None, None]
+    size = x.aval.shape[params["axis"]]
+    return [bind_cotangent(scatter_add_p, x, ct, indices, size=size, **params), None]
+
+
+def _transpose_scatter(
+    ct: Any, updates: Any, indices: Array, *base: Any, dtype: Any = None, **params: Any
+) -> list[Any]:
+    cotangents: list[Any] = [None] * (2 + len(base))
+    if not is_zero(ct) and ad.is_undefined_primal(updates):
+        rounded = ct.astype(updates.aval.dtype) if dtype else ct
+        cotangents[0] = read_back(rounded, indices, updates.aval, 0, **params)
+    if not is_zero(ct) and base and ad.is_undefined_primal(base[0]):
+        cotangents[2] = _resharded(ct, sharding_of(base[0].aval))
+    return cotangents
+
+
+def batch(
+    primitive: Primitive,
+    operands: Sequence[Array],
+    dims: Sequence[int | None],
+    *,
+    axis: int,
+    batch_dims: int,
+    out_sharding: Any,
+    **params: Any,
+) -> tuple[Any, Any]:
+    """The batching rule of gather, and of every primitive with the operands of scatter_add."""
+    mapped, dim = next((jax.typeof(a), d) for a, d in zip(operands, dims) if d is not None)
+    mesh_axis = mapped.sharding.spec.partitions[dim]
+    if out_sharding is None and primitive is not gather_p and mesh_axis is not None:
+        out_sharding = mapped.sharding.update(spec=jax.P())
+
+    def moved(k: int, to: int) -> Array:
+        if dims[k] is None:
+            return jnp.moveaxis(
+                batching.bdim_at_front(operands[k], None, mapped.shape[dim], mesh_axis), 0, to
+            )
+        return jnp.moveaxis(operands[k], cast(int, dims[k]), to)
+
+    if dims[1] is None:  # One more outer dimension.
+        operands = [x if k == 1 else moved(k, batch_dims) for k, x in enumerate(operands)]
+        out_dim, axis = batch_dims, axis + 1
+    elif dims[0] is None and primitive is gather_p:  # More indices into the same table.
+        operands, out_dim = [operands[0], moved(1, batch_dims)], axis
+    else:
+        operands = [moved(k, 0) for k in range(len(operands))]
+        out_dim, axis, batch_dims = 0, axis + 1, batch_dims + 1
+    out_sharding = shardings.with_dimension(out_sharding, out_dim, mesh_axis)
+    params |= {"axis": axis, "batch_dims": batch_dims, "out_sharding": out_sharding}
+    result = bind(primitive, *operands, **params)
+    return result, [out_dim] * len(result) if primitive.multiple_results else out_dim
+
+
+gather_p = define(
+    "gather",
+    GATHER,
+    result=_gather_result,
+    jvp=_jvp,
+    batch=batch,
+    taylor=_taylor,
+    transpose=_transpose_gather,
+)
+scatter_add_p = define(
+    "scatter_add",
+    SCATTER_ADD,
+    result=table_type,
+    jvp=_jvp,
+    batch=batch,
+    taylor=_taylor,
+    transpose=_transpose_scatter,
+)

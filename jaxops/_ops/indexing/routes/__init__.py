@@ -1,0 +1,1 @@
+"""How the indexing primitives are computed, and when "auto" takes a kernel."""

@@ -1,0 +1,191 @@
+"""gather_sum, gather_max and gather_dot in lax ops.
+
+The rows of all the edges would take too much memory, and XLA does not always fuse them away. So a
+loop takes a block of columns at a time.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, export, lax
+
+from jaxops._core.target import Target
+from jaxops._math.dtypes import working_dtype
+from jaxops._math.indexing import Lookup, to_positions
+from jaxops._math.reductions import is_tie, lowest
+from jaxops._ops.indexing.routes import xla_sums
+from jaxops._ops.indexing.routes.xla_sums import Promises
+
+_BLOCK_ELEMENTS = 2**22
+"""A block has as many columns as give this many elements over all the edges."""
+_FEWEST_COLUMNS = 16
+"""But it has this many at least, which in float32 fill a CPU's cache line."""
+
+
+def with_heads(table: Array, batch_dims: int, head_dims: int) -> Array:
+    """A table as ``(*batch, size, heads, width)``."""
+    heads, rest = (
+        table.shape[batch_dims + 1 :][:head_dims],
+        table.shape[batch_dims + 1 :][head_dims:],
+    )
+    return table.reshape(*table.shape[: batch_dims + 1], math.prod(heads), math.prod(rest))
+
+
+def _take(table: Array, rows: Array) -> Array:
+    """The rows of a table `with_heads`. The batch dimensions of the two broadcast."""
+    return jnp.take_along_axis(table, rows[..., None, None], -3, mode="clip")
+
+
+def _block_width(edges: Any, heads: Any, width: Any) -> Any:
+    """The columns of each head that a block takes."""
+    if export.is_symbolic_dim(heads):
+        return jax.core.min_dim(width, _FEWEST_COLUMNS)
+    columns = (
+        _FEWEST_COLUMNS
+        if export.is_symbolic_dim(edges)
+        else max(_BLOCK_ELEMENTS // edges, _FEWEST_COLUMNS)
+    )
+    return jax.core.min_dim(width, 2 ** math.ceil(math.log2(math.ceil(columns / heads))))
+
+
+def _for_blocks(
+    width: Any, block: Any, step: Callable[[Any, Any, Any], Any], carry: Array
+) -> Array:
+    """Runs ``step(first, done, carry)``. The last block may start before the `done` columns end."""
+    if block == width:
+        return step(0, 0, carry)
+
+    def body(i: Array, carry: Array) -> Array:
+        return step(jnp.minimum(i * block, width - block), i * block, carry)
+
+    return lax.fori_loop(0, (width + block - 1) // block, body, carry)
+
+
+def reduce_edges(
+    reducer: Callable[[Lookup, tuple], Callable[[Array], Array]],
+    x: Array,
+    sources: Array,
+    targets: Array,
+    *rest: Array,
+    batch_dims: int,
+    table: tuple,
+    dtype: np.dtype,
+    weighting: str = "none",
+    **_: Any,
+) -> Array:
+    """Forms each edge's term. ``reducer(lookup, shape)`` gives the function that reduces them."""
+    shape = (*table, *x.shape[batch_dims + 1 :])
+    head_dims = rest[0].ndim - batch_dims - 1 if weighting == "weights" else 0
+    x = with_heads(x, batch_dims, head_dims)
+    source_rows, heads, width = x.shape[-3:]
+    edges = jnp.broadcast_shapes(
+        sources.shape,
+        targets.shape,
+        (*x.shape[:batch_dims], 1),
+        (*table[:-1], 1),
+        *(array.shape[: batch_dims + 1] for array in rest if weighting == "weights"),
+    )
+    sources = to_positions(sources, source_rows, "fill", wrap_negative=False)
+    targets = to_positions(targets, table[-1], "fill", wrap_negative=False)
+    positions = jnp.broadcast_to(jnp.where(sources < source_rows, targets, table[-1]), edges)
+
+    # A batch dimension that the result lacks counts among the edges.
+    order = sorted(range(batch_dims + 1), key=lambda d: d == batch_dims or table[d] == 1)
+    kept = sum(n != 1 for n in table[:-1])
+    lookup = Lookup(positions.transpose(order), table[-1], kept, kept)
+    block = _block_width(math.prod(edges), heads, width)
+    reduce = reducer(lookup, (*lookup.positions.shape, heads, block))
+
+    def step(first: Any, _: Any, result: Array) -> Array:
+        def rows_of(array: Array, rows: Array) -> Array:
+            return _take(lax.dynamic_slice_in_dim(array, first, block, -1), rows)
+
+        terms = rows_of(x, sources)
+        if weighting == "weights":
+            weights = rest[0].reshape(*rest[0].shape[: batch_dims + 1], heads, 1)
+            terms = terms.astype(working_dtype(dtype)) * weights.astype(working_dtype(dtype))
+        elif weighting == "ties":
+            rivals, extremes = (with_heads(array, batch_dims, 0) for array in rest)
+            terms = jnp.where(
+                is_tie(rows_of(rivals, sources), rows_of(extremes, targets)), terms, 0
+            )
+        if working_dtype(terms.dtype) != working_dtype(dtype):
+            terms = terms.astype(working_dtype(dtype))
+        terms = jnp.broadcast_to(terms, (*edges, heads, block)).transpose(
+            *order, batch_dims + 1, batch_dims + 2
+        )
+        part = reduce(terms).astype(dtype).reshape(*table, heads, block)
+        return lax.dynamic_update_slice_in_dim(result, part, first, -1)
+
+    return _for_blocks(width, block, step, jnp.zeros((*table, heads, width), dtype)).reshape(shape)
+
+
+def _is_empty(operands: tuple[Array, ...], table: tuple) -> bool:
+    return 0 in table or any(0 in array.shape for array in operands)
+
+
+def _promises(lookup: Lookup, *, deterministic: bool, sorted_ends: tuple, **_: Any) -> Promises:
+    return Promises(
+        deterministic, sorted_ends[1] and lookup.positions.ndim == lookup.batch_dims + 1
+    )
+
+
+def gather_sum(target: Target, *operands: Array, **params: Any) -> Array:
+    table, dtype = params["table"], params["dtype"]
+    if _is_empty(operands, table):
+        return jnp.zeros((*table, *operands[0].shape[len(table) :]), dtype)
+
+    def reducer(lookup: Lookup, shape: tuple) -> Callable[[Array], Array]:
+        return xla_sums.summer(target, lookup, shape, dtype, _promises(lookup, **params))
+
+    return reduce_edges(reducer, *operands, **params)
+
+
+def gather_max(target: Target, *operands: Array, **params: Any) -> Array:
+    table, dtype = params["table"], params["dtype"]
+    if _is_empty(operands, table):
+        return jnp.full((*table, *operands[0].shape[len(table) :]), lowest(dtype))
+
+    def reducer(lookup: Lookup, shape: tuple) -> Callable[[Array], Array]:
+        promises = _promises(lookup, **params)
+        return lambda terms: xla_sums.extreme(target, lookup, terms, "max", promises)
+
+    return reduce_edges(reducer, *operands, **params)
+
+
+def dot_shape(operands: Sequence[Any], batch_dims: int, head_dims: int) -> tuple:
+    """The shape of gather_dot's result."""
+    x, sources, targets, y = operands
+    tables = ((*table.shape[:batch_dims], 1) for table in (x, y))
+    edges = lax.broadcast_shapes(sources.shape, targets.shape, *tables)
+    return (*edges, *x.shape[batch_dims + 1 :][:head_dims])
+
+
+def gather_dot(
+    target: Target, *operands: Array, batch_dims: int, head_dims: int, dtype: np.dtype, **_: Any
+) -> Array:
+    shape, working = dot_shape(operands, batch_dims, head_dims), working_dtype(dtype)
+    if _is_empty(operands, ()):
+        return jnp.zeros(shape, dtype)
+    tables = [with_heads(table, batch_dims, head_dims) for table in operands[::3]]
+    ends = [
+        to_positions(rows, table.shape[-3], "fill", wrap_negative=False)
+        for rows, table in zip(operands[1:3], tables)
+    ]
+    edges, (heads, width) = shape[: batch_dims + 1], tables[0].shape[-2:]
+    block = _block_width(math.prod(edges), heads, width)
+
+    def step(first: Any, done: Any, total: Array) -> Array:
+        left, right = (
+            _take(lax.dynamic_slice_in_dim(table, first, block, -1), rows).astype(working)
+            for table, rows in zip(tables, ends)
+        )
+        return total + jnp.where(jnp.arange(block) >= done - first, left * right, 0).sum(-1)
+
+    total = _for_blocks(width, block, step, jnp.zeros((*edges, heads), working))
+    inside = (ends[0] < tables[0].shape[-3]) & (ends[1] < tables[1].shape[-3])
+    return jnp.where(inside[..., None], total, 0).astype(dtype).reshape(shape)

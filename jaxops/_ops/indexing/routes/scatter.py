@@ -1,0 +1,159 @@
+"""The routes of scatter_add and segment_reduce."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._core.lowering import Kernel, Routes
+from jaxops._core.target import Target
+from jaxops._kernels.tpu import scatter_add as tpu
+from jaxops._math.dtypes import working_dtype
+from jaxops._math.indexing import Extents, table_rows, table_shape
+from jaxops._math.reductions import REDUCTIONS, softmax_shift
+from jaxops._ops.indexing.routes import gpu_sums, xla_sums
+from jaxops._ops.indexing.routes.gather import for_kernel, lookup_of
+from jaxops._ops.indexing.routes.xla_sums import Promises
+from jaxops._ops.indexing.sharding import slices as sharding
+
+
+def _promises(
+    *,
+    deterministic: bool,
+    mode: str,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    **_: Any,
+) -> Promises:
+    """Wrapping can undo an order, and it or clipping can make two indices meet."""
+    return Promises(
+        deterministic, indices_are_sorted and mode != "wrap", unique_indices and mode == "fill"
+    )
+
+
+def _table(
+    updates: Array, indices: Array, *, axis: int, batch_dims: int, size: Any, **_: Any
+) -> tuple[tuple, Extents]:
+    shape = table_shape(updates.shape, indices.shape, axis, batch_dims, size)
+    return shape, Extents.of(shape, indices.shape, axis, batch_dims)
+
+
+def _sum_xla(
+    target: Target, updates: Array, indices: Array, *base: Array, dtype: Any = None, **params: Any
+) -> Array:
+    dtype, lookup = np.dtype(dtype or updates.dtype), lookup_of(indices, **params)
+    return xla_sums.summer(target, lookup, updates.shape, dtype, _promises(**params))(
+        updates, *base
+    )
+
+
+def _on_gpu(
+    reduction: str,
+    dtype: np.dtype,
+    updates: Array,
+    indices: Array,
+    base: Array | None,
+    **params: Any,
+) -> list[Array]:
+    shape, extents = _table(updates, indices, **params)
+    if extents.size == 0:
+        return [jnp.zeros(shape, dtype) for _ in REDUCTIONS[reduction].identity(dtype)]
+    loadable, resolve = for_kernel(indices, **params)
+    grouped = None
+    if _promises(**params).grouped:
+        # The kernels drop any number outside the table, so segment ids need no pass of their own.
+        as_given = params["mode"] == "fill" and not params.get("wrap_negative_indices", True)
+        direct = as_given and extents.batch == 1
+        grouped = loadable.reshape(-1) if direct else table_rows(resolve(loadable), extents)
+    tables = gpu_sums.reduced(reduction, updates, loadable, resolve, extents, dtype, grouped, base)
+    return [table.reshape(shape) for table in tables]
+
+
+def _sum_on_gpu(
+    target: Target,
+    updates: Array,
+    indices: Array,
+    base: Array | None = None,
+    *,
+    dtype: Any = None,
+    **params: Any,
+) -> Array:
+    return _on_gpu("sum", np.dtype(dtype or updates.dtype), updates, indices, base, **params)[0]
+
+
+def _sum_on_tpu(
+    target: Target, updates: Array, indices: Array, *base: Array, dtype: Any = None, **params: Any
+) -> Array:
+    (shape, extents), dtype = _table(updates, indices, **params), np.dtype(dtype or updates.dtype)
+    if extents.size == 0:
+        return jnp.zeros(shape, dtype)
+    positions = lookup_of(indices, **params).positions
+    table = tpu.scatter_add(updates, positions, extents, working_dtype(dtype)).reshape(shape)
+    return sum(base, table).astype(dtype)
+
+
+def _gpu_obstacle(updates: Array, indices: Array, *base: Array, **params: Any) -> str | None:
+    return gpu_sums.obstacle(updates.dtype, indices.size)
+
+
+def _sum_kernel_wins(
+    target: Target, updates: Array, indices: Array, *base: Array, **params: Any
+) -> bool:
+    promises, (_, extents) = _promises(**params), _table(updates, indices, **params)
+    if (
+        promises.unique
+        or 1 in (extents.count, extents.size)
+        or not jnp.issubdtype(updates.dtype, jnp.inexact)
+    ):
+        return False  # XLA's own order cannot matter.
+    return promises.deterministic or updates.size >= 2**25
+
+
+SCATTER_ADD = Routes(
+    "gather",
+    _sum_xla,
+    sharding.scatter_add_per_shard,
+    {
+        "gpu": Kernel(_sum_on_gpu, _gpu_obstacle, _sum_kernel_wins),
+        "tpu": Kernel(_sum_on_tpu, lambda updates, *_, **__: tpu.obstacle(updates.dtype)),
+    },
+)
+
+
+def _reduce_xla(
+    target: Target, data: Array, indices: Array, *, reduction: str, **params: Any
+) -> list[Array]:
+    lookup, promises = lookup_of(indices, **params), _promises(**params)
+    if reduction != "softmax":
+        return [xla_sums.extreme(target, lookup, data, reduction, promises)]
+    data = data.astype(working_dtype(data.dtype))
+    largest = xla_sums.extreme(target, lookup, data, "max", promises)
+    terms = data if 0 in largest.shape else jnp.exp(data - lookup.take(softmax_shift(largest)))
+    return [largest, xla_sums.summer(target, lookup, data.shape, data.dtype, promises)(terms)]
+
+
+def _reduce_on_gpu(
+    target: Target, data: Array, indices: Array, *, reduction: str, **params: Any
+) -> list[Array]:
+    dtype = working_dtype(data.dtype) if reduction == "softmax" else data.dtype
+    return _on_gpu(reduction, dtype, data, indices, None, **params)
+
+
+def _reduce_kernel_wins(
+    target: Target, data: Array, indices: Array, *, reduction: str, **params: Any
+) -> bool:
+    promises, (_, extents) = _promises(**params), _table(data, indices, **params)
+    if promises.unique or 1 in (extents.count, extents.size):
+        return False
+    if reduction == "softmax" and promises.deterministic:
+        return True
+    return data.size >= 2**23 and (promises.grouped or extents.width >= 32)
+
+
+SEGMENT_REDUCE = Routes(
+    "segment_max",
+    _reduce_xla,
+    sharding.segment_reduce_per_shard,
+    {"gpu": Kernel(_reduce_on_gpu, _gpu_obstacle, _reduce_kernel_wins)},
+)

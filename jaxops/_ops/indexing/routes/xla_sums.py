@@ -1,0 +1,197 @@
+"""The ways to reduce updates into a table in lax ops, and which one suits each target."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._core.target import Target
+from jaxops._math import fixed_point, sorted_sums, staged_sums
+from jaxops._math.dtypes import working_dtype
+from jaxops._math.indexing import Extents, Lookup
+from jaxops._math.reductions import highest, lowest
+from jaxops._math.words import bits, from_bits, signed
+
+NARROW = 4
+"""Up to this many elements in a row, two passes of integer atomics are faster than a sort."""
+_CPU_NARROW = 16
+"""Up to this many, adding in float64 on a CPU is faster than dealing updates out to slots."""
+
+Summer = Callable[..., Array]
+"""``summer(updates)`` is the table of sums, and ``summer(updates, base)`` adds it to `base`.
+
+The work that depends on the indices alone is done before, so several calls share it.
+"""
+
+
+class Promises(NamedTuple):
+    """What the caller asks of a sum, and says of its positions."""
+
+    deterministic: bool
+    grouped: bool = False
+    unique: bool = False
+
+
+def uses_atomics(target: Target) -> bool:
+    """Whether XLA's scatter adds in an order that varies."""
+    return target.platform not in ("cpu", "tpu")
+
+
+def _hints(target: Target, promises: Promises) -> dict[str, Any]:
+    # Dropped positions may spoil the order. A GPU takes the hint only to combine neighbours.
+    grouped = promises.grouped and target.platform in ("cuda", "rocm")
+    return {"indices_are_sorted": grouped, "unique_indices": promises.unique}
+
+
+def _one_row(lookup: Lookup, updates: Array) -> Array:
+    """A table of one row is a plain sum."""
+    kept = lookup.spread(lookup.positions == 0, updates.shape)
+    count = range(lookup.axis, lookup.axis + lookup.positions.ndim - lookup.batch_dims)
+    terms = jnp.where(kept, updates, 0).astype(working_dtype(updates.dtype))
+    return terms.sum(tuple(count), terms.dtype).reshape(lookup.table_shape(updates.shape))
+
+
+def _one_index(lookup: Lookup, updates: Array) -> Array:
+    """One index cannot collide. Unlike a scatter, a comparison fuses with what follows it."""
+    shape = lookup.table_shape(updates.shape)
+    positions = lookup.positions.reshape(shape[: lookup.batch_dims])
+    chosen = lax.broadcast_in_dim(positions, shape, range(lookup.batch_dims))
+    is_chosen = chosen == lax.broadcasted_iota(chosen.dtype, shape, lookup.axis)
+    row = updates.reshape(lookup._replace(size=1).table_shape(updates.shape))
+    return jnp.where(is_chosen, row, jnp.zeros((), updates.dtype))
+
+
+def _careful(
+    target: Target, lookup: Lookup, extents: Extents, dtype: np.dtype, promises: Promises
+) -> Summer:
+    """Sums of inexact updates, in float32 or wider, with a fixed order if asked and no drift."""
+    working = working_dtype(dtype)
+    row = extents.outer * extents.width if extents.is_static else np.inf
+    is_float32 = jnp.finfo(working).bits == 32
+    if uses_atomics(target):
+        if not promises.deterministic:
+            return functools.partial(lookup.add, dtype=working, **_hints(target, promises))
+        # The compiler would split a sort by gathering all the updates on each device.
+        suits = row <= NARROW or target.partitioned
+        if suits and target.x64 and is_float32 and lookup.count <= fixed_point.MOST_TERMS:
+            return functools.partial(fixed_point.summed, lookup)
+        return sorted_sums.summer(lookup)
+    terms = staged_sums.slot_terms(dtype)
+    if not is_float32 or (extents.is_static and lookup.count < 2 * terms):
+        return functools.partial(lookup.add, dtype=working)
+    if target.fast_float64 and row <= _CPU_NARROW:
+        return functools.partial(lookup.add, dtype=np.promote_types(working, np.float64))
+    return staged_sums.summer(lookup, terms)
+
+
+def _compacted(lookup: Lookup) -> tuple[Lookup, Lookup]:
+    """Positions in a table that has only a row for each index, and where those rows belong."""
+    flat = lookup.positions.reshape(*lookup.positions.shape[: lookup.batch_dims], lookup.count)
+    ordered = jnp.sort(flat)
+    search = functools.partial(jnp.searchsorted, method="scan_unrolled")
+    for _ in range(lookup.batch_dims):
+        search = jax.vmap(search)
+    slots = search(ordered, flat).reshape(lookup.positions.shape)
+    repeated = (ordered == jnp.roll(ordered, 1, -1)) & (
+        lax.broadcasted_iota(np.int32, flat.shape, flat.ndim - 1) > 0
+    )
+    owners = jnp.where(repeated, lookup.size, ordered)
+    return lookup._replace(positions=slots, size=lookup.count), lookup._replace(positions=owners)
+
+
+def _is_sparse(target: Target, extents: Extents) -> bool:
+    """Whether a table in the working dtype would cost far more than the updates and their sort.
+
+    Sorting an index takes about as long as passing over 256 elements.
+    """
+    _, outer, size, count, width = extents
+    if not extents.is_static or target.partitioned:
+        return False
+    return size >= 4 * count and size * outer * width >= 256 * count
+
+
+def summer(
+    target: Target, lookup: Lookup, rows: tuple, dtype: np.dtype, promises: Promises
+) -> Summer:
+    """The `Summer` for updates of the shape `rows`, which rounds its results once to `dtype`."""
+    shape = lookup.table_shape(rows)
+    extents = lookup.extents(shape)
+
+    def start(base: Array | None) -> Array:
+        return jnp.zeros(shape, dtype) if base is None else base
+
+    def finish(table: Array, base: Array | None) -> Array:
+        return (table if base is None else table + base.astype(table.dtype)).astype(dtype)
+
+    def in_place(updates: Array, base: Array | None = None) -> Array:
+        if lookup.count == 1 and base is None:
+            return _one_index(lookup, updates.astype(dtype))
+        return lookup.put(lax.scatter_add, start(base), updates, **_hints(target, promises))
+
+    if 0 in shape or 0 in rows:
+        return lambda updates, base=None: start(base)
+    promises = promises._replace(unique=promises.unique or lookup.count == 1)
+    if promises.unique or not jnp.issubdtype(dtype, jnp.inexact):
+        return in_place
+    if lookup.size == 1:
+        return lambda updates, base=None: finish(_one_row(lookup, updates), base)
+    short = extents.is_static and lookup.count < 2 * staged_sums.slot_terms(dtype)
+    if dtype == working_dtype(dtype) and (
+        not promises.deterministic if uses_atomics(target) else short
+    ):
+        return in_place
+    if not _is_sparse(target, extents):
+        dense = _careful(target, lookup, extents, dtype, promises)
+        return lambda updates, base=None: finish(dense(updates), base)
+
+    slots, owners = _compacted(lookup)
+    compact = _careful(target, slots, extents._replace(size=slots.size), dtype, promises)
+
+    def sparse(updates: Array, base: Array | None = None) -> Array:
+        sums = finish(compact(updates), None if base is None else owners.take(base))
+        return owners.put(lax.scatter, start(base), sums, unique_indices=True)
+
+    return sparse
+
+
+def _in_order(x: Array) -> Array:
+    """Turns a float's bits, as a signed integer, into one that is ordered like it, and back."""
+    return x ^ ((x >> (8 * x.dtype.itemsize - 1)) & np.iinfo(x.dtype).max)
+
+
+def extreme(
+    target: Target, lookup: Lookup, rows: Array, reduction: str, promises: Promises
+) -> Array:
+    """The table of the "max" or "min" of the rows at each position."""
+    scatter, identity = (
+        (lax.scatter_max, lowest) if reduction == "max" else (lax.scatter_min, highest)
+    )
+    table = jnp.full(lookup.table_shape(rows.shape), identity(rows.dtype))
+    if 0 in table.shape or 0 in rows.shape:
+        return table
+    if lookup.size == 1:
+        kept = jnp.where(
+            lookup.spread(lookup.positions == 0, rows.shape), rows, identity(rows.dtype)
+        )
+        count = range(lookup.axis, lookup.axis + lookup.positions.ndim - lookup.batch_dims)
+        return getattr(kept, reduction)(tuple(count), initial=identity(rows.dtype)).reshape(
+            table.shape
+        )
+    hints = _hints(target, promises)
+    if not (
+        uses_atomics(target) and promises.deterministic and jnp.issubdtype(rows.dtype, jnp.floating)
+    ):
+        return lookup.put(scatter, table, rows, **hints)
+
+    # Among floats, the order of atomics could decide the sign of a zero, or which NaN survives.
+    def keys(x: Array) -> Any:
+        words = _in_order(signed(bits(x.astype(working_dtype(x.dtype)))))
+        return jnp.where(jnp.isnan(x), getattr(np.iinfo(words.dtype), reduction), words)
+
+    return from_bits(_in_order(lookup.put(scatter, keys(table), keys(rows), **hints))).astype(
+        rows.dtype
+    )

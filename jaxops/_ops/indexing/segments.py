@@ -1,0 +1,261 @@
+"""The reductions over segments: sum, mean, maximum, minimum and softmax."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops._core.op import Call, Implementation, Request, jitted, op
+from jaxops._core.operands import check_number, check_real, convert, operand, promote_inexact
+from jaxops._core.primitive import bind
+from jaxops._math.dtypes import working_dtype
+from jaxops._ops.indexing.indices import Indices, checked_segments, conform_lists
+from jaxops._ops.indexing.options import OutSharding, checked_fill, frozen, shared_params
+from jaxops._ops.indexing.primitives.extrema import segment_reduce_p, softmax_terms
+from jaxops._ops.indexing.primitives.slices import read_back, scatter_add_p, sharding_of
+from jaxops._ops.indexing.sharding.slices import check_rank, with_dimensions
+
+_segment_op = op("data", "segment_ids", conform=conform_lists("data", "segment_ids"))
+
+
+def _call(
+    name: str,
+    function: Callable[..., Array],
+    data: Any,
+    segment_ids: Any,
+    num_segments: Any,
+    indices_are_sorted: bool,
+    unique_indices: bool,
+    *,
+    deterministic: bool,
+    out_sharding: Any,
+    implementation: str,
+    fill_value: Any = None,
+) -> Call[Array]:
+    """The first phase of every op here. It takes the op's own arguments, by their names."""
+    data = operand(name, "data", data)
+    params = shared_params(
+        name,
+        deterministic,
+        out_sharding,
+        wrap_negative_indices=False,
+        indices_are_sorted=indices_are_sorted,
+        unique_indices=unique_indices,
+    )
+    segment_ids, size = checked_segments(name, segment_ids, num_segments)
+    if np.shape(data)[: segment_ids.ndim] != segment_ids.shape:
+        raise ValueError(
+            f"{name}: the shape of data must start with that of segment_ids, {segment_ids.shape}; "
+            f"got {np.shape(data)}."
+        )
+    if fill_value is not None:
+        params["fill"] = checked_fill(name, fill_value, data)
+    options = frozen(axis=0, batch_dims=0, mode="fill", size=size, **params)
+    return Call(function, (data, segment_ids), implementation, options)
+
+
+def _table_params(
+    request: Request, data: Array, ids: Array, out_sharding: bool = True
+) -> dict[str, Any]:
+    """By default the segments are whole on each device, and the other axes stay as in `data`."""
+    params = dict(request.options) | request.route
+    default = with_dimensions(sharding_of(jax.typeof(data)), [None, *range(ids.ndim, data.ndim)])
+    return params | {"out_sharding": (out_sharding and params["out_sharding"]) or default}
+
+
+def _counts(ids: Array, rank: int, **params: Any) -> Array:
+    """The size of each segment, with this rank."""
+    params |= {
+        "out_sharding": with_dimensions(params["out_sharding"], [0]),
+        "implementation": "xla",
+    }
+    counts = bind(scatter_add_p, jnp.ones_like(ids, np.int32), ids, **params)
+    return jnp.expand_dims(counts, range(1, rank))
+
+
+@_segment_op
+def segment_sum(
+    data: ArrayLike,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    deterministic: bool = True,
+    out_sharding: OutSharding = None,
+    implementation: Implementation = "auto",
+) -> Call[Array]:
+    """For each segment ``s``, the sum of ``data[i]`` over the ``i`` with ``segment_ids[i] == s``.
+
+    This is `jax.ops.segment_sum` with the same bits on each run. A long sum does not drift, and
+    16-bit floats are summed in float32 and rounded once.
+
+    Args:
+        data: numbers, whose shape starts with that of `segment_ids`.
+        segment_ids: integers. Those outside ``[0, num_segments)``, such as -1, are padding: they
+            add nothing, and get a zero gradient.
+        num_segments: the length of the result. It may not be traced. By default it is one more
+            than the largest id, which must then be known.
+        indices_are_sorted: a promise that the ids rise, which saves a sort. Padding may lead or
+            trail them. If it is false, the sums are unspecified.
+        unique_indices: a promise, in the same way, that no segment has two elements.
+        deterministic: False allows atomics, with their drift, where they are faster.
+        out_sharding: the result's sharding on an explicit mesh.
+        implementation: "auto", "xla" or "pallas". The gradient takes the same route.
+
+    Examples:
+        >>> segment_sum(jnp.array([1, 10, 100, 1000]), [0, -1, 1, 0])
+        Array([1001,  100], dtype=int32)
+    """
+    return _call("segment_sum", _sum, **locals())
+
+
+@jitted
+def _sum(request: Request, data: Array, ids: Array) -> Array:
+    check_number("segment_sum", "data", data)
+    return bind(scatter_add_p, data, ids, **_table_params(request, data, ids))
+
+
+@_segment_op
+def segment_mean(
+    data: ArrayLike,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    deterministic: bool = True,
+    out_sharding: OutSharding = None,
+    implementation: Implementation = "auto",
+) -> Call[Array]:
+    """The mean of each segment, with the arguments of `segment_sum`. Integers become floats.
+
+    An empty segment gives 0, and its derivatives are 0.
+
+    Examples:
+        >>> segment_mean(jnp.array([2.0, 4.0, 7.0]), [0, 0, 2])
+        Array([3., 0., 7.], dtype=float32)
+    """
+    return _call("segment_mean", _mean, **locals())
+
+
+@jitted
+def _mean(request: Request, data: Array, ids: Array) -> Array:
+    check_number("segment_mean", "data", data)
+    [data], params = promote_inexact(data), _table_params(request, data, ids)
+    total = bind(scatter_add_p, data, ids, dtype=working_dtype(data.dtype), **params)
+    counts = jnp.maximum(_counts(ids, total.ndim, **params), 1).astype(total.dtype)
+    return convert(total / counts, data.dtype, jax.typeof(data).weak_type)
+
+
+@_segment_op
+def segment_max(
+    data: ArrayLike,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    fill_value: Any = None,
+    deterministic: bool = True,
+    out_sharding: OutSharding = None,
+    implementation: Implementation = "auto",
+) -> Call[Array]:
+    """The maximum of each segment of real `data`, with the arguments of `segment_sum`.
+
+    NaN propagates. The elements that tie for a maximum share its gradient equally.
+
+    Args:
+        fill_value: the constant that an empty segment gives. By default it is the lowest value of
+            the dtype, which is -inf for floats.
+
+    Examples:
+        >>> segment_max(jnp.array([2.0, 4.0, 7.0]), [0, 0, 2], fill_value=0)
+        Array([4., 0., 7.], dtype=float32)
+    """
+    return _call("segment_max", _max, **locals())
+
+
+@_segment_op
+def segment_min(
+    data: ArrayLike,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    fill_value: Any = None,
+    deterministic: bool = True,
+    out_sharding: OutSharding = None,
+    implementation: Implementation = "auto",
+) -> Call[Array]:
+    """The minimum of each segment, as `segment_max` gives the maximum.
+
+    Examples:
+        >>> segment_min(jnp.array([2.0, 4.0, 7.0]), [0, 0, 2])
+        Array([ 2., inf,  7.], dtype=float32)
+    """
+    return _call("segment_min", _min, **locals())
+
+
+def _extreme(reduction: str, request: Request, data: Array, ids: Array) -> Array:
+    params = _table_params(request, data, ids)
+    check_real(params["op"], "data", data)
+    fill = params.pop("fill", None)
+    [table] = bind(segment_reduce_p, data, ids, reduction=reduction, **params)
+    if fill is None:
+        return table
+    filled = jnp.where(_counts(ids, table.ndim, **params) > 0, table, fill.value)
+    return convert(filled, data.dtype, jax.typeof(data).weak_type)
+
+
+@jitted
+def _max(request: Request, data: Array, ids: Array) -> Array:
+    return _extreme("max", request, data, ids)
+
+
+@jitted
+def _min(request: Request, data: Array, ids: Array) -> Array:
+    return _extreme("min", request, data, ids)
+
+
+@_segment_op
+def segment_softmax(
+    data: ArrayLike,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    deterministic: bool = True,
+    out_sharding: OutSharding = None,
+    implementation: Implementation = "auto",
+) -> Call[Array]:
+    """``exp(data)`` over its sum in each segment, with the arguments of `segment_sum`.
+
+    The result has the shape of `data`, and is computed in float32 or wider. Padding gives 0, and so
+    does a segment that is all -inf.
+
+    Examples:
+        >>> segment_softmax(jnp.array([1.0, 1.0, 5.0, 9.0]), [0, 0, 1, -1])
+        Array([0.5, 0.5, 1. , 0. ], dtype=float32)
+    """
+    return _call("segment_softmax", _softmax, **locals())
+
+
+@jitted
+def _softmax(request: Request, data: Array, ids: Array) -> Array:
+    check_real("segment_softmax", "data", data)
+    [data], params = promote_inexact(data), _table_params(request, data, ids, out_sharding=False)
+    largest, total = bind(segment_reduce_p, data, ids, reduction="softmax", **params)
+    params.pop("alone", None)  # The gathers fuse with the arithmetic around them.
+    terms = softmax_terms(data, ids, largest, **params)
+    shares = terms / read_back(jnp.where(total == 0, 1, total), ids, data, 1, **params)
+    shares = convert(shares, data.dtype, jax.typeof(data).weak_type)
+    sharding = dict(request.options)["out_sharding"]
+    check_rank("segment_softmax", sharding, data.ndim)
+    return shares if sharding is None else jax.sharding.reshard(shares, sharding)
