@@ -53,14 +53,14 @@ def test_float32_is_within_one_ulp(exp, route, rng):
         ]
     )
     y, exact = np.asarray(exp(x)), exact_exp(x)
-    print(f"MEASURED exp, float32, {route}: {assert_within(1.0, y, exact, x):.3f} ULP")
+    print(f"MEASURED exp, float32, {route}: {assert_within(0.915, y, exact, x):.3f} ULP")
     assert_ends(y, exact)
     assert_within(1.0, y[:1], [3.3988547e38], x)  # Between two float32.
     assert_identical(y[1:4], np.float32([1, 1, 0]))
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-def test_every_half_is_rounded_once(exp, route, dtype):
+def test_every_16_bit_float_is_rounded_once(exp, route, dtype):
     x = every_half(dtype)
     y, exact = np.asarray(exp(x)), exact_exp(x)
     assert y.dtype == dtype

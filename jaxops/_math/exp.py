@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._math.constants import LN2, horner, pieces
+from jaxops._math.pins import Pin, pinned
 from jaxops._math.words import bits, from_bits, signed
 
 # A minimax fit of exp(r) - 1 - r on |r| <= ln(2)/2 by linear programming, each coefficient rounded
@@ -15,33 +16,34 @@ _LN2_HIGH, _LN2_LOW = (np.float32(piece) for piece in pieces(LN2, (16, 24)))
 _ROUNDER = np.float32(1.5 * 2**23 + 254)
 
 
-def exp32(x: Array) -> Array:
+def exp32(x: Array, pin: Pin = pinned) -> Array:
     """exp of a float32."""
     # The result is 0 or inf beyond these. Selects keep a NaN, and are cheaper on CPU than a clamp.
     x = jnp.where(x < -104, np.float32(-104), x)
     x = jnp.where(x > 89, np.float32(89), x)
     shifted = x * np.float32(1 / LN2) + _ROUNDER
-    minus_count = _ROUNDER - shifted  # In this order, XLA does not cancel the constant.
+    minus_count = _ROUNDER - pin(shifted)  # In this order, XLA does not cancel the constant.
     high, low = x + minus_count * _LN2_HIGH, minus_count * _LN2_LOW
     r = high + low
     square = r * r
     # Estrin's scheme: a CPU waits on the length of the chain, not on the count of operations.
     rest = horner(r, _EXP[:2]) + square * (horner(r, _EXP[2:4]) + square * np.float32(_EXP[4]))
     value = 1 + (high + (square * rest + low))
-    # 2**count takes two factors at the ends of the range.
+    # 2**count takes two factors at the ends of the range, where their product would overflow.
     exponents = signed(bits(shifted))
     first = exponents >> 1
-    return value * from_bits(first << 23) * from_bits((exponents - first) << 23)
+    return pin(value * from_bits(first << 23)) * from_bits((exponents - first) << 23)
 
 
-def exp(x: Array, always_exp32: bool = False) -> Array:
+def exp(x: Array, always_exp32: bool = False, pin: Pin = pinned) -> Array:
     """exp of a real or complex array. 16-bit floats are computed in float32 and rounded once.
 
     The platform's float32 exp is accurate enough for them, except on a TPU. There, callers set
     `always_exp32`.
     """
     if x.dtype == np.float32:
-        return exp32(x)
+        return exp32(x, pin)
     if x.dtype.itemsize < 4:
-        return (exp32 if always_exp32 else lax.exp)(x.astype(np.float32)).astype(x.dtype)
+        widened = x.astype(np.float32)
+        return (exp32(widened, pin) if always_exp32 else lax.exp(widened)).astype(x.dtype)
     return lax.exp(x)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._math.constants import PI, horner, pieces
+from jaxops._math.pins import pinned
 from jaxops._math.words import bits, from_bits, funnel, signed
 
 # Minimax fits on [0, 1] by linear programming, each coefficient rounded to float32 before the
@@ -88,10 +89,12 @@ def reduce_small(x: Array) -> Reduced:
     """Cody-Waite reduction of ``|x| < SMALL``: a third of the work of `reduce_any`."""
     count = lax.round(abs(x) * np.float32(2 / PI), lax.RoundingMethod.TO_NEAREST_EVEN)
     p1, p2, p3, p4, p5 = (count * np.float32(piece) for piece in _HALF_PI)
-    exact = (abs(x) - p1) - p2
+    exact = pinned(pinned(abs(x) - p1) - p2)
     rounded = exact - p3
-    high = rounded - p4
-    low = (((exact - rounded) - p3) - p5) + ((rounded - high) - p4)
+    held = pinned(rounded)
+    high = held - p4
+    # Fast math cancels the two rounding errors here, which costs about 1 ULP.
+    low = (((exact - rounded) - p3) - p5) + ((held - high) - p4)
     return Reduced(bits(count + np.float32(2**23)) << 30, high, low)
 
 

@@ -33,8 +33,8 @@ def funnel(high: Array, low: Array, shift: Array) -> Array:
 
 def multiply_wide(a: Array, b: Any, c: Any) -> tuple[Array, Array]:
     """A `Multiply` for 32-bit words through 64-bit integers: one instruction on a GPU."""
-    wide = np.dtype(f"{a.dtype.kind}8")
-    x, y, z = (lax.convert_element_type(v, wide) for v in (a, b, c))
+    double_word = np.dtype(f"{a.dtype.kind}8")
+    x, y, z = (lax.convert_element_type(v, double_word) for v in (a, b, c))
     product = x * y + z
     return (product >> 32).astype(a.dtype), product.astype(a.dtype)
 
