@@ -25,29 +25,39 @@ def scales(x: Array, y: Array) -> tuple[Array, Array]:
     return from_bits((twice_bias - field) << info.nmant), from_bits(field << info.nmant)
 
 
-def _scaled(x: Array, y: Array) -> tuple[Array, Array, Array, Array]:
-    """`x` and `y` brought near 1, and the two scales."""
+def is_infinite(x: Array, y: Array) -> Array:
+    """Whether a part is infinite, and neither is NaN."""
+    return jnp.maximum(abs(x), abs(y)) == np.inf
+
+
+def _scaled(x: Array, y: Array) -> tuple[Array, Array, Array]:
+    """`x` and `y` brought near 1, and the factor that takes them back."""
     down, up = scales(x, y)
-    return x * down, y * down, down, up
+    return x * down, y * down, up
 
 
 def length(x: Array, y: Array) -> Array:
     """``sqrt(x**2 + y**2)``, which overflows only if the result must."""
-    a, b, _, up = _scaled(x, y)
+    a, b, up = _scaled(x, y)
     # A square root that is not correctly rounded would be inexact on an axis, and could overflow.
     root = jnp.where((a == 0) | (b == 0), abs(a + b), lax.sqrt(a * a + b * b))
     return jnp.where(jnp.isinf(x) | jnp.isinf(y), np.inf, root * up)
 
 
 def direction(x: Array, y: Array) -> tuple[Array, Array, Array]:
-    """cos and sin of the vector's angle, and the inverse of its length. All are 0 at the origin."""
-    a, b, down, _ = _scaled(x, y)
+    """cos and sin of the vector's angle, and the inverse of its length. All are 0 at the origin.
+
+    An infinite vector points along an axis or a diagonal, as in `angle`.
+    """
+    down = jnp.where(is_infinite(x, y), 0, scales(x, y)[0])
+    to_one = bits(x.dtype.type(-1))  # This mask turns ±inf into ±1.
+    a, b = (jnp.where(jnp.isinf(v), from_bits(bits(v) & to_one), v * down) for v in (x, y))
     square = a * a + b * b
     inverse = jnp.where(square == 0, 0, 1 / lax.sqrt(square))
     return a * inverse, b * inverse, inverse * down
 
 
-def _halves(x: Array) -> tuple[Array, Array]:
+def _high_and_low(x: Array) -> tuple[Array, Array]:
     """Two 12-bit floats that add up to `x`, so that their products are exact."""
     high = from_bits(bits(x) & np.uint32(0xFFFFF000))
     return high, x - high
@@ -57,12 +67,12 @@ def angle(x: Array, y: Array) -> Array:
     """``atan2(y, x)``: lax's own for float64."""
     if x.dtype == np.float64:
         return lax.atan2(y, x)
-    a, b, _, _ = _scaled(abs(x), abs(y))
+    a, b, _ = _scaled(abs(x), abs(y))
     small, large = jnp.minimum(a, b), jnp.maximum(a, b)
     q = small / large
     # XLA's division on a GPU can be 2 ULP off, so take back what it lost. For a tiny quotient the
     # exact products would underflow.
-    (q1, q0), (l1, l0) = _halves(q), _halves(large)
+    (q1, q0), (l1, l0) = _high_and_low(q), _high_and_low(large)
     lost = ((((small - q1 * l1) - q1 * l0) - q0 * l1) - q0 * l0) / large
     lost = jnp.where(q > 2.0**-90, lost, 0)
     q = jnp.where(large == 0, 0, jnp.where(small == np.inf, 1, q))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+from jax.experimental import jet
 
 from jaxops import abs2, to_polar
 from ulp import any_normal, assert_identical, assert_within, from_parts, ulps, wide
@@ -25,7 +26,7 @@ def test_accuracy(rng):
     x, y = wide(z.real), wide(z.imag)
     ours, plain = jax.jit(to_polar)(z), jax.jit(lambda z: (jnp.abs(z), jnp.angle(z)))(z)
     for name, a, b, exact in zip(("abs", "angle"), ours, plain, (np.hypot(x, y), np.arctan2(y, x))):
-        error = assert_within(2.5, a, exact, z)
+        error = assert_within(1.6, a, exact, z)
         print(f"MEASURED to_polar, {name}: {error:.3f} ULP (jnp: {ulps(b, exact).max():.3f})")
 
 
@@ -77,7 +78,7 @@ def test_gradient_of_the_angle_of_a_tiny_number():
     error = abs(complex(gradient) / (-1.6e24 - 1.2e24j) - 1)
     plain = jax.jit(jax.grad(jnp.angle))(3e-25 + 4e-25j)
     print(f"MEASURED gradient of the angle at 3e-25+4e-25j: {error:.2e} relative (jnp: {plain})")
-    assert error < 5e-7
+    assert error < 1.25e-7
 
 
 @pytest.mark.parametrize("part", [0, 1], ids=["abs", "angle"])
@@ -111,6 +112,45 @@ def test_first_and_second_derivatives_at_zero_and_at_extreme_magnitudes(part, rn
         fits = (scale > 1e-30) & (scale < 3e38)
         relative = np.moveaxis(result[4:], 0, -1)[..., fits] / scale[fits]
         np.testing.assert_allclose(relative, exact[..., fits], rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_derivatives_at_infinity_are_their_limits(dtype):
+    def function(p):
+        return jnp.stack(to_polar(jax.lax.complex(p[0], p[1])))
+
+    @jax.jit
+    @jax.vmap
+    def derivatives(p):
+        first = jax.jacrev(function)
+        higher = jax.jacfwd(first)(p), jax.jacrev(first)(p), jax.jacrev(jax.jacfwd(first))(p)
+        path = [np.array(v, dtype) for v in ([1, 2], [3, 4])]
+        _, terms = jet.jet(lambda x, y: to_polar(jax.lax.complex(x, y)), tuple(p), path)
+        return first(p), jax.jacfwd(function)(p), jnp.array(terms), higher
+
+    sizes = np.array([0, 1e-30, 3, np.finfo(dtype).max, np.inf], dtype)
+    p = np.stack(np.meshgrid(*[np.concatenate([sizes, -sizes])] * 2), -1).reshape(-1, 2)
+    p = np.concatenate(
+        [p[np.isinf(p).any(1)], np.array([[np.inf, np.nan], [np.nan, -np.inf]], dtype)]
+    )
+    with jax.enable_x64(dtype == np.float64):
+        results = jax.tree.map(np.asarray, derivatives(p))
+    for result in jax.tree.leaves(results):
+        assert np.isnan(result[-2:]).all()
+
+    reverse, forward, terms, higher = jax.tree.map(lambda x: x[:-2], results)
+    signs = np.where(np.isinf(p), np.sign(wide(p)), 0)[:-2]
+    unit = signs / np.linalg.norm(signs, axis=1, keepdims=True)
+    first, eps = np.stack([unit, 0 * unit], 1), np.finfo(dtype).eps
+    np.testing.assert_allclose([reverse, forward], [first, first], rtol=eps)
+    np.testing.assert_allclose(terms, first @ [[1, 2], [3, 4]], rtol=4 * eps)
+    for result in higher:
+        np.testing.assert_array_equal(result, 0)
+
+
+def test_gradients_on_the_real_axis_at_infinity():
+    for z in complex(np.inf, 0), np.inf:
+        assert [jax.grad(lambda z, i=i: to_polar(z)[i])(z) for i in (0, 1)] == [1, 0]
 
 
 def test_abs2_and_its_hessian_at_zero():

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
-from jaxops._core.elementwise import define_elementwise
+from jaxops._core.elementwise import define_elementwise, taylor_terms
 from jaxops._core.op import Call, Request, jitted, op
 from jaxops._core.operands import check_dtype, convert, operand, promote_inexact
 from jaxops._core.target import Target
@@ -26,7 +26,8 @@ def to_polar(z: ArrayLike) -> Call[tuple[Array, Array]]:
     """``(abs, angle)`` of `z`: the inverse of `polar`, with derivatives that stay finite.
 
     Neither result uses an epsilon or overflows needlessly. The derivatives are right wherever they
-    fit the dtype, and are 0 at ``z = 0``, where `jax.numpy.angle` gives NaN.
+    fit the dtype, and are 0 at ``z = 0``, where `jax.numpy.angle` gives NaN. At
+    infinity they are their limits along the angle that is returned.
 
     Args:
         z: complex numbers. Real ones are taken as complex, as `polar` would promote them.
@@ -95,15 +96,16 @@ def _direction_jvp(primitive: Primitive, primals: Any, tangents: Any) -> tuple[A
 def _near_one(z: Array) -> tuple[Array, Array, Array, Array]:
     """For the definitions: `z` times a constant that brings it near 1, and that constant.
 
-    The origin becomes the constant 1, and the last result is 0 there and 1 elsewhere.
+    The origin and infinity become the constant 1. The last result is 0 there and 1 elsewhere.
     """
     x, y = lax.real(z), lax.imag(z)
-    down = lax.stop_gradient(arctan.scales(*map(lax.stop_gradient, (x, y)))[0])
-    origin = (x == 0) & (y == 0)
+    x0, y0 = lax.stop_gradient(x), lax.stop_gradient(y)
+    down = lax.stop_gradient(arctan.scales(x0, y0)[0])
+    flat = ((x0 == 0) & (y0 == 0)) | arctan.is_infinite(x0, y0)
     one, zero = jnp.ones_like(x), jnp.zeros_like(x)
     down = convert(down, x.dtype, jax.typeof(x).weak_type)
-    x, y = lax.select(origin, one, x * down), lax.select(origin, zero, y * down)
-    return x, y, down, lax.select(origin, zero, one)
+    x, y = lax.select(flat, one, x * down), lax.select(flat, zero, y * down)
+    return x, y, down, lax.select(flat, zero, one)
 
 
 def _define_to_polar(z: Array) -> list[Array]:
@@ -123,6 +125,18 @@ def _define_direction(z: Array) -> list[Array]:
     return [x * inverse, y * inverse, inverse * down]
 
 
+def _to_polar_taylor(primitive: Primitive, primals: Any, series: Any) -> tuple[Any, Any]:
+    """At infinity the length is linear in `z`, where the definition is constant."""
+    z = jnp.asarray(*primals)
+    of_length, of_angle = taylor_terms(_define_to_polar, primals, series)
+    infinite = arctan.is_infinite(lax.real(z), lax.imag(z))
+    of_length = [
+        jnp.where(infinite, _changes(z, jnp.asarray(dz))[1], term)
+        for dz, term in zip(*series, of_length)
+    ]
+    return primitive.bind(z), [of_length, of_angle]
+
+
 def _to_polar_xla(target: Target, z: Array) -> list[Array]:
     return [part(lax.real(z), lax.imag(z)) for part in (arctan.length, arctan.angle)]
 
@@ -133,6 +147,7 @@ to_polar_p = define_elementwise(
     definition=_define_to_polar,
     xla=_to_polar_xla,
     jvp=_to_polar_jvp,
+    taylor=_to_polar_taylor,
     multiple_results=True,
 )
 direction_p = define_elementwise(
