@@ -1,13 +1,15 @@
 """phasor and split, against phases that are exact fractions."""
 
+import itertools
 from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import jet
 
-from jaxops import Split, phasor, split
+from jaxops import Split, StatusCode, phasor, plan, split, validate
 from ulp import any_normal, assert_identical, wide
 
 ROTARY = 500000.0 ** (-np.arange(64) / 64) / (2 * np.pi)
@@ -38,10 +40,11 @@ def assert_phasor(x, freq, dtype=np.complex64):
 
 @pytest.mark.parametrize(
     ("first", "last", "limit"),
-    [(0, 2**24, 1e-6), (-(2**31), 2**31 - 1, 1e-4)],
+    [(0, 2**24, 1.35e-7), (-(2**31), 2**31 - 1, 3.15e-6)],
     ids=["2**24", "all"],
 )
 def test_rotary_positions(first, last, limit, rng):
+    """The limits are the largest errors that round to the published 1.3e-7 and 3.1e-6."""
     marks = [first, first + 1, 0, 1, 2**24 - 1, 2**24, last - 1, last]
     positions = np.int32([*marks, *rng.integers(first, last, 1000)])[:, None]
     expected = exact(positions, ROTARY)
@@ -61,8 +64,8 @@ def test_angular_spectrum_propagation(rng):
     disc = np.hypot(*np.ogrid[-128:128, -128:128]) < 100
     field = np.complex64(disc * np.exp(2j * np.pi * rng.uniform(size=disc.shape)))
 
-    distinct, where = np.unique(cycles, return_inverse=True)
-    spectrum = np.fft.fft2(field.astype(np.complex128)) * exact(z, distinct)[where]
+    distinct, places = np.unique(cycles, return_inverse=True)
+    spectrum = np.fft.fft2(field.astype(np.complex128)) * exact(z, distinct)[places]
     far = np.fft.ifft2(spectrum)
     expected = (
         np.abs(far) ** 2,
@@ -81,8 +84,8 @@ def test_angular_spectrum_propagation(rng):
     plain = errors(lambda z: jnp.exp(2j * np.pi * z * cycles), z, 1.0)
     print(f"MEASURED propagation, intensity: {ours[0]:.2e} relative L2 (jnp: {plain[0]:.2e})")
     print(f"MEASURED propagation, d/distance: {ours[1]:.2e} relative L2 (jnp: {plain[1]:.2e})")
-    assert ours[0] < 1e-6
-    assert ours[1] < 2e-3
+    assert ours[0] < 4.25e-7
+    assert ours[1] < 9e-4
 
 
 def test_float32_products_of_every_size(rng):
@@ -99,7 +102,7 @@ def test_integers_are_exact(dtype, rng):
     assert_phasor(any_normal(rng, n.size, -34, 0), n)
 
 
-def test_bools_halves_and_two_integers():
+def test_bools_16_bit_floats_and_two_integers():
     assert_phasor(np.array([True, False]), np.float16(0.1))
     assert_phasor(np.int32(2**24 + 1), np.array([0.1, -3e-5]).astype(jnp.bfloat16))
     assert_phasor(np.float16(2047), 0.1)
@@ -152,6 +155,59 @@ def test_derivatives_at_a_large_phase():
     np.testing.assert_allclose(results, expected, rtol=1e-6)
 
 
+def with_constants(function, *operands):
+    """The results of a jitted function, with each subset of its operands as constants."""
+    for constant in itertools.product([False, True], repeat=len(operands)):
+
+        def call(*traced, constant=constant):
+            return function(*(x if c else t for x, t, c in zip(operands, traced, constant)))
+
+        yield jax.jit(call)(*operands)
+
+
+@pytest.mark.parametrize(("dtype", "huge"), [(np.float32, 1e38), (np.float64, 1e308)])
+def test_a_huge_constant_does_not_overflow(dtype, huge):
+    def both_ways(x, freq):
+        return phasor(x, freq), phasor(freq, x)
+
+    x = np.array([0, np.finfo(dtype).tiny, 3], dtype)
+    freq = dtype(huge / 16), dtype(huge)
+    with jax.enable_x64(dtype == np.float64):
+        assert jax.jit(lambda x: phasor(x, huge))(0) == 1
+        for operands in (x, freq[1]), (x[:1], np.array(freq)), (x[0], -freq[1]):
+            for z in itertools.chain(*with_constants(both_ways, *operands)):
+                assert distance(z, exact(*operands)) < 2 * np.finfo(dtype).eps
+
+
+@pytest.mark.parametrize(
+    ("dtype", "huge", "function"),
+    [(np.float32, 1e38, phasor), (np.float64, 1e308, lambda freq, x: phasor(x, freq))],
+    ids=["float32, in x", "float64, in freq"],
+)
+def test_derivatives_overflow_only_if_they_must(dtype, huge, function):
+    """At 0 the derivative is 2πi times the other operand, which is too large for the dtype."""
+
+    def derivatives(a, b, weight):
+        _, tangent = jax.jvp(lambda a: function(a, b), (a,), (weight,))
+        real = jax.grad(lambda a: weight * function(a, b).real)(a)
+        imag = jax.grad(lambda a: weight * function(a, b).imag)(a)
+        return (tangent.real, tangent.imag), (real, imag)
+
+    with jax.enable_x64(dtype == np.float64):
+        for weight, slope in (2**-10, 2 * np.pi * 2**-10 * huge), (1, np.inf):
+            for results in with_constants(derivatives, *np.array([0, huge, weight], dtype)):
+                np.testing.assert_allclose(results, [[0, slope]] * 2, rtol=2 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("x", [0, 2.0**126])
+def test_taylor_series_with_huge_operands(x):
+    def terms(x, freq, dx):
+        return jet.jet(lambda x: phasor(x, freq), (x,), ((dx, 0 * dx),), factorial_scaled=False)[1]
+
+    for result in with_constants(terms, *np.float32([x, 2.0**126, 2.0**-120])):
+        np.testing.assert_allclose(result, [128j * np.pi, -((128 * np.pi) ** 2) / 2], rtol=2e-7)
+
+
 # split.
 
 
@@ -192,6 +248,30 @@ def test_both_operands_split(x64, rng):
     with jax.enable_x64(x64):
         z = jax.jit(jax.vmap(phasor))(split(x), split(freq))
     assert distance(z, exact(x, freq)) < 2e-7 + 2 * np.pi * 1e8 * 2.0**-47
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn"])
+def test_a_split_that_was_cast_is_refused(dtype):
+    pair, n = split(ROTARY), np.int32(5)
+    cast = jax.tree.map(lambda x: x.astype(dtype), pair)
+    specs = jax.eval_shape(lambda: cast)
+    planned = plan(phasor, n, pair)
+    message = f"is a Split .* got {dtype}, .* Keep the Split out of the cast"
+    for start, call in [
+        ("phasor: freq", lambda: phasor(n, cast)),
+        ("phasor: x", lambda: jax.jit(phasor)(cast, n)),
+        ("phasor: x", lambda: phasor(Split(pair.high, cast.low), n)),
+        ("phasor: x", lambda: phasor(Split(np.asarray(cast.high), pair.low), n)),
+        ("phasor: freq", lambda: plan(phasor, n, specs)),
+        ("phasor: freq", lambda: planned(n, cast)),
+        ("split: a", lambda: split(cast)),
+    ]:
+        with pytest.raises(TypeError, match=f"^{start} {message}"):
+            call()
+    for operand in cast, specs:
+        status = validate(phasor, n, operand)
+        assert status.code == StatusCode.INVALID_ARGUMENT
+        assert "Keep the Split out of the cast" in status.message
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ from jaxops._core.primitive import bind, is_zero
 from jaxops._core.target import Target
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.turns import sincos_of_product, total
-from jaxops._ops.phase.split import Split, split_on_host
+from jaxops._ops.phase.pin import pin
+from jaxops._ops.phase.split import Split, check_not_narrowed, split_on_host
 
 
 def _conform(arguments: Mapping[str, Any], operands: tuple, planned: tuple) -> tuple:
@@ -56,6 +57,7 @@ def phasor(x: ArrayLike | Split, freq: ArrayLike | Split) -> Call[Array]:
 def _keep_bits(name: str, value: Any) -> Any:
     """An operand in a form that JAX will not round."""
     if isinstance(value, Split):
+        check_not_narrowed("phasor", name, value)
         return Split(*(operand("phasor", name, part) for part in (value.high, value.low)))
     value = operand("phasor", name, value)
     if isinstance(value, int) and jax.enable_x64.value and not -(2**63) <= value < 2**63:
@@ -99,10 +101,17 @@ def _xla(target: Target, *parts: Array, x_parts: int, dtype: np.dtype) -> Array:
     return lax.complex(cos, sin)
 
 
+def _radians(turns: Array) -> Array:
+    """``2π * turns``. XLA would multiply a constant factor of `turns` by 2π first, and overflow."""
+    return pin(turns) * (2 * np.pi)
+
+
 def _definition(*parts: Array, x_parts: int, dtype: np.dtype) -> Array:
     """phasor up to a constant factor: the phase is measured from its present value."""
-    phase = 2 * np.pi * total(parts[:x_parts], dtype) * total(parts[x_parts:], dtype)
-    change = convert(phase - lax.stop_gradient(phase), dtype, weak_type=False)
+    x, freq = total(parts[:x_parts], dtype), total(parts[x_parts:], dtype)
+    x0, freq0 = lax.stop_gradient(x), lax.stop_gradient(freq)
+    turns = (x - x0) * freq + x0 * (freq - freq0)  # The product itself could overflow.
+    change = convert(_radians(turns), dtype, weak_type=False)
     return lax.complex(lax.cos(change), lax.sin(change))
 
 
@@ -112,10 +121,11 @@ def _jvp(primitive: Primitive, parts: Any, tangents: Any, *, x_parts: int, dtype
     terms = []
     for side, other in zip(sides, reversed(sides)):
         if live := [jnp.asarray(t) for t in tangents[side] if not is_zero(t)]:
-            rate = total([jnp.asarray(part) for part in parts[other]], dtype) * (2 * np.pi)
+            rate = total([jnp.asarray(part) for part in parts[other]], dtype)
             terms.append(total(live, dtype) * rate)
-    change = functools.reduce(jnp.add, terms)
-    return value, lax.complex(change * -lax.imag(value), change * lax.real(value))
+    # In forward and in reverse mode, a zero sin or cos is applied before 2π meets a huge rate.
+    turns = pin(functools.reduce(jnp.add, terms))
+    return value, lax.complex(_radians(turns * -lax.imag(value)), _radians(turns * lax.real(value)))
 
 
 def _taylor(primitive: Primitive, parts: Any, series: Any, **params: Any) -> Any:

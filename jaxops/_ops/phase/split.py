@@ -18,6 +18,8 @@ from jaxops._core.operands import check_real, operand
 class Split:
     """A number as the sum of two float32 arrays, which hold 48 bits of it. `split` makes one.
 
+    Keep it out of a cast of a model to 16 bits. The ops refuse a Split that went through one.
+
     Attributes:
         high: the number, rounded.
         low: what that rounding lost.
@@ -39,6 +41,7 @@ def split(a: ArrayLike | Split) -> Split:
         0.1 -1.4901161e-09
     """
     if isinstance(a, Split):
+        check_not_narrowed("split", "a", a)
         return a
     a = operand("split", "a", a)
     if isinstance(a, Array):
@@ -46,7 +49,20 @@ def split(a: ArrayLike | Split) -> Split:
     return jax.tree.map(jnp.asarray, split_on_host("split", "a", a))
 
 
+def check_not_narrowed(op: str, name: str, pair: Split) -> None:
+    """Raises TypeError if a cast of a whole pytree, such as a model, has rounded the leaves."""
+    for part in pair.high, pair.low:
+        dtype = getattr(part, "dtype", None)
+        if dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+            raise TypeError(
+                f"{op}: {name} is a Split whose leaves must stay float32; got {dtype}, which has "
+                "lost most of its bits. Keep the Split out of the cast, for example with "
+                "is_leaf=lambda x: isinstance(x, jaxops.Split) in jax.tree.map."
+            )
+
+
 def split_on_host(op: str, name: str, a: Any) -> Split:
+    """`split` of a Python or NumPy value, with NumPy arrays as its leaves."""
     if isinstance(a, int) and a.bit_length() > 128:
         raise ValueError(f"{op}: {name} must be within float32's range; got {a.bit_length()} bits.")
     a = np.asarray(a, np.float64 if isinstance(a, int) else None)
