@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export
-from jax.experimental import checkify
 from jax.typing import ArrayLike
 
+from jaxops._core.checks import check
 from jaxops._core.operands import check_dtype, operand
 from jaxops._math.indexing import to_positions
 
@@ -93,7 +93,7 @@ def _check_range(op: str, indices: Any, size: Any, axis: int) -> None:
     for index in lowest, highest:
         distance = jnp.where(index < 0, ~index, index).astype(unsigned)
         last = size - 1 if export.is_symbolic_dim(size) else min(size - 1, np.iinfo(unsigned).max)
-        checkify.check(distance <= jnp.asarray(last, unsigned), message.format("{}", size), index)
+        check(op, distance <= jnp.asarray(last, unsigned), message.format("{}", size), index)
 
 
 def _narrow(op: str, indices: np.ndarray, size: Any, mode: str) -> np.ndarray:
