@@ -17,12 +17,14 @@ class Gpu(NamedTuple):
     fast_float64: bool = False
 
 
-# The first pattern that matches whole words of a device's kind applies.
+# The first pattern that matches whole words of a device's kind applies. The order matters for
+# workstation cards: "RTX 2000 Ada" and "Quadro RTX 4000" are not of the RTX 20 and 40 series.
 _MODELS = {
-    "V100S?|GV100": Gpu(7.0, fast_float64=True),
+    "V100S?|GV100|TITAN V": Gpu(7.0, fast_float64=True),
+    r"L4|L20|L40S?|RTX \d+ (SFF )?Ada": Gpu(8.9),
     r"T4|Quadro RTX \d+|TITAN RTX|RTX 20\d0": Gpu(7.5),
     "A30|A100|A800": Gpu(8.0, fast_float64=True),
-    r"L4|L20|L40S?|RTX 40\d0|RTX \d+ (SFF )?Ada": Gpu(8.9),
+    r"RTX 40\d0": Gpu(8.9),
     r"A2|A10G?|A16|A40|RTX 30\d0|RTX A\d+": Gpu(8.6),
     "H100|H200|H800|GH200": Gpu(9.0, fast_float64=True),
     "H20": Gpu(9.0),
