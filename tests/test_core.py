@@ -131,7 +131,8 @@ def test_the_other_byte_order_after_the_native_one(case, rng):
             result = case(*args[:k], swapped(x), *args[k + 1 :])
         except TypeError as error:
             # A row may pass the operand to JAX before the op sees it, and JAX names the order.
-            assert case.function not in op.OPS and swapped(x).dtype.str in str(error)
+            assert case.function not in op.OPS
+            assert swapped(x).dtype.str in f"{error} {error.__cause__}"
         else:
             assert_close(result, case.expected(*args))
 

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from jax import export
 from jax.experimental import checkify
+from jax.extend.core import subjaxprs
 from numpy.testing import assert_array_equal
 
 import jaxops
@@ -208,6 +209,16 @@ def test_status():
         jaxops.plan(jaxops.polar, half, half, strict=True)
 
 
+def equations(function, *args):
+    """The equations of the released primitives, by name, at any depth of the function's jaxpr."""
+    ours, found = {getattr(jaxops, name) for name in PRIMITIVES}, {}
+    jaxprs = [jax.make_jaxpr(function)(*args).jaxpr]
+    for jaxpr in jaxprs:
+        jaxprs.extend(subjaxprs(jaxpr))
+        found |= {eqn.primitive.name: eqn for eqn in jaxpr.eqns if eqn.primitive in ours}
+    return found
+
+
 def test_primitives_bind_with_their_released_parameters():
     x, t, route = jnp.asarray(X), jnp.asarray(T), {"implementation": "auto"}
     assert_near(jaxops.polar_p.bind(x, t, **route), X * np.exp(1j * T.astype("f8")), "c8")
@@ -219,7 +230,7 @@ def test_primitives_bind_with_their_released_parameters():
 
     # The class of a fill value is private, so a program can only take one from a jaxpr.
     indices = jnp.array([2, 7, 2])
-    [eqn] = jax.make_jaxpr(functools.partial(jaxops.gather, fill_value=9))(x, indices).eqns
+    eqn = equations(functools.partial(jaxops.gather, fill_value=9), x, indices)["gather"]
     shared = route | {"axis": 0, "batch_dims": 0, "mode": "fill"}
     shared |= {"deterministic": True, "out_sharding": None}
     gather = functools.partial(jaxops.gather_p.bind, fill=eqn.params["fill"], **shared)
@@ -237,10 +248,9 @@ def test_a_jaxpr_shows_the_released_names_and_parameters():
         phases = jaxops.polar(x, x), jaxops.phasor(x, x), jaxops.to_polar(x)
         return gradient, phases, jaxops.exp(x), jaxops.neg(x)
 
-    ours = {getattr(jaxops, name) for name in PRIMITIVES}
-    eqns = jax.make_jaxpr(program)(X, np.array([1], "i4")).eqns
+    found = equations(program, X, np.array([1], "i4"))
     indexing = {"axis", "batch_dims", "mode", "deterministic", "out_sharding", "implementation"}
-    assert {e.primitive.name: set(e.params) for e in eqns if e.primitive in ours} == {
+    assert {name: set(eqn.params) for name, eqn in found.items()} == {
         "polar": {"implementation"},
         "exp": {"implementation"},
         "neg": {"implementation"},
