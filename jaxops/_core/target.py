@@ -10,6 +10,7 @@ from jax import export
 from jax.interpreters import mlir
 
 from jaxops._core import compat, gpus
+from jaxops._math.pins import Pin, pinned, unpinned
 from jaxops._math.words import Multiply, multiply_by_half_words, multiply_wide
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -26,6 +27,7 @@ class Target:
         fast_float64: whether float64 is available at half the speed of float32.
         alone: whether the caller has said that the op has no neighbours to fuse with.
         obstacle: the reason why no kernel can run here, or None.
+        may_regroup: whether the code may be compiled with fast math, as any code for a CPU may.
     """
 
     platform: str
@@ -34,6 +36,12 @@ class Target:
     fast_float64: bool = False
     alone: bool = False
     obstacle: str | None = None
+    may_regroup: bool = False
+
+    @property
+    def pin(self) -> Pin:
+        """What holds a formula in its written order here."""
+        return pinned if self.may_regroup else unpinned
 
     @property
     def multiply(self) -> Multiply:
@@ -114,4 +122,5 @@ def target_of(ctx: mlir.LoweringRuleContext, platform: str, alone: bool) -> Targ
         fast_float64=x64 and (platform == "cpu" or fast_gpus),
         alone=alone,
         obstacle=_obstacle(ctx, platform, devices),
+        may_regroup=platform == "cpu",
     )

@@ -125,7 +125,7 @@ def _exp(request: Request, x: Array, count: Any, dst: Array | None) -> Array:
 
 
 def _formula(target: Target, x: Any) -> Array:
-    return maths.exp(x, always_exp32=target.platform == "tpu")
+    return maths.exp(x, always_exp32=target.platform == "tpu", pin=target.pin)
 
 
 def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Array, Array]:

@@ -100,7 +100,10 @@ def _sincos(target: Target, angle: Array) -> tuple[Array, Array]:
     """sin and cos of any angle, without a branch."""
     if angle.dtype == np.float64:
         return lax.sin(angle), lax.cos(angle)
-    sin, cos = (sincos_float64 if target.fast_float64 else sincos).of_any(angle)
+    if target.fast_float64:
+        sin, cos = sincos_float64.of_any(angle, target.pin)
+    else:
+        sin, cos = sincos.of_any(angle)
     if target.platform != "cpu":
         return sin, cos
     small, (small_sin, small_cos) = abs(angle) < sincos.SMALL, sincos.of_small(angle)
