@@ -103,6 +103,18 @@ def test_a_slice_too_large_for_the_shared_memory_of_an_l4_is_not_staged(lower_fo
     assert not hopper_instructions(lower_for(L4, function, x, indices))
 
 
+@needs_ampere
+def test_the_default_device_does_not_choose_the_instructions():
+    named = AbstractDevice(device_kind=A100, num_cores=None, platform="gpu")
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=named)),
+    ):
+        traced = jax.jit(neg).trace(jax.ShapeDtypeStruct((8,), "f4"))
+        assert not hopper_instructions(traced.lower(lowering_platforms=("cuda",)))
+
+
+@pytest.mark.skipif(HAS_AMPERE, reason="From JAX 0.11 no kernel has such instructions")
 def test_the_search_finds_the_instructions_of_hopper(lower_for):
     assert hopper_instructions(lower_for(H100, neg, jax.ShapeDtypeStruct((8,), "f4")))
 

@@ -96,6 +96,8 @@ def _obstacle(ctx: mlir.LoweringRuleContext, platform: str, devices: Sequence[An
         return "a kernel cannot be exported"
     if len(ctx.module_context.platforms) > 1:
         return "the program is being lowered for several platforms at once"
+    if len({gpus.describe(device).capability for device in devices}) > 1:
+        return "the GPUs differ in compute capability, and Mosaic compiles for one in a process"
     for device in devices:
         capability = gpus.describe(device).capability
         if capability is None or capability < compat.LOWEST_CAPABILITY:

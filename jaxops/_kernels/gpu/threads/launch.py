@@ -1,5 +1,6 @@
 """Launches a `Program`: on the device for CUDA, and in the interpreter for CPU."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -12,8 +13,23 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
+from jax.sharding import AbstractDevice, AbstractMesh
 
+from jaxops._core.compat import LOWEST_CAPABILITY
 from jaxops._kernels.gpu.threads.program import LANES, Buffer, Program, Thread
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gpu(AbstractDevice):
+    compute_capability: str
+
+
+# Mosaic takes its instructions from the mesh's device, or else from JAX's default device, which may
+# be a CPU. It then assumes Hopper, and its compiler aborts the process on an older GPU. The kernels
+# need nothing new, so they are lowered for the oldest GPU, and compiled for the one that runs them.
+_OLDEST_GPU = AbstractMesh(
+    (), (), abstract_device=_Gpu("oldest GPU", None, "gpu", str(LOWEST_CAPABILITY))
+)
 
 # The lowering rules import Pallas, which takes longer than the rest of jaxops together.
 
@@ -25,9 +41,10 @@ def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, program: Program)
     # gets only pointers. So it is traced at the types of its views, and its custom call is given
     # the true ones.
     types = program.viewed(ctx.avals_in)
-    viewed = [ShapedArray(x.shape, x.dtype) for x in types[: len(args)]]
     rule = mlir.lower_fun(functools.partial(mosaic.run, program, types))
-    results = rule(ctx.replace(avals_in=viewed), *args)
+    with jax.sharding.use_abstract_mesh(_OLDEST_GPU):
+        viewed = [ShapedArray(x.shape, x.dtype) for x in types[: len(args)]]
+        results = rule(ctx.replace(avals_in=viewed), *args)
     for result, aval in zip(results, ctx.avals_out):
         element = mlir.dtype_to_ir_type(aval.dtype)
         result.set_type(mlir.ir.RankedTensorType.get(aval.shape, element))
