@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxops
-from cases import CASES, KERNEL_CASES, on_routes, over, value_and_vjp
+from cases import TPU_KERNEL_CASES, on_routes, over, value_and_vjp
 from jaxops.bench import tpu
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs libtpu")
@@ -21,6 +21,10 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="
 KERNEL = 'custom_call_target="tpu_custom_call"'
 COLLECTIVE = re.compile(r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)")
 Spec = jax.ShapeDtypeStruct
+HALVES = ("polar", "exp", "neg", "gather_rows", "segment_mean", "gather_reduce_bags")
+
+# The other ops refuse "pallas" on a TPU, which test_tpu_interpreter.py checks.
+CASES = on_routes("xla") + TPU_KERNEL_CASES
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -56,7 +60,7 @@ def test_value_and_gradient_compile(case, shape, device, rng):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@over([case for case in CASES if case.name in ("polar", "exp", "neg", "gather_rows")])
+@over([case for case in CASES if case.name in HALVES])
 def test_halves_compile(case, dtype, device, rng):
     text = tpu.compiled_text(value_and_vjp(case), arguments(case, rng, (133,), dtype), device)
     assert (KERNEL in text) == (case.route == "pallas")
@@ -111,23 +115,26 @@ def test_a_dtype_with_no_kernel_is_refused():
 
 
 @pytest.mark.parametrize("manual", [True, False], ids=["shard_map", "explicit"])
-@over(KERNEL_CASES)
+@over(TPU_KERNEL_CASES)
 def test_kernels_compile_for_each_shard(case, manual, rng):
     mesh = Mesh(tpu.devices("v5e"), ("x",), axis_types=(AxisType.Explicit,))
     cotangent, *operands = arguments(case, rng, (64,))
     layouts = tuple(jax.P() if i in case.whole else jax.P("x") for i in range(len(operands)))
+    result = jax.P() if case.whole_result else jax.P("x")
     if manual:
-        mapped = jax.shard_map(case, mesh=mesh, in_specs=layouts, out_specs=jax.P("x"))
+        # Where the op reduces over the sharded axis, each shard has a result of its own.
+        local = (lambda *xs, op=case: lax.psum(op(*xs), "x")) if case.whole_result else case
+        mapped = jax.shard_map(local, mesh=mesh, in_specs=layouts, out_specs=result)
         case = dataclasses.replace(case, function=mapped, route=None)
     specs = [
         Spec(x.shape, x.dtype, sharding=NamedSharding(mesh, layout))
-        for x, layout in zip([cotangent, *operands], [jax.P("x"), *layouts])
+        for x, layout in zip([cotangent, *operands], [result, *layouts])
     ]
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         text = jax.jit(value_and_vjp(case)).lower(*specs).compile().as_text()
     assert KERNEL in text
-    # Only the gradient of an operand that every shard has in full needs a sum over them.
-    shared = any(jnp.issubdtype(operands[i].dtype, jnp.inexact) for i in case.whole)
+    # Only a result or a gradient that every shard has in full needs a sum over them.
+    shared = case.whole_result or any(operands[i].dtype.kind == "f" for i in case.whole)
     assert set(COLLECTIVE.findall(text)) == ({"all-reduce"} if shared else set())
 
 

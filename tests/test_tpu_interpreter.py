@@ -16,7 +16,16 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from targets import trace_on_target
 
 import jaxops
-from cases import KERNEL_CASES, assert_close, draw, over, problem, value_and_vjp, widen
+from cases import (
+    KERNEL_CASES,
+    TPU_KERNEL_CASES,
+    assert_close,
+    draw,
+    over,
+    problem,
+    value_and_vjp,
+    widen,
+)
 from jaxops._core.target import Target
 from jaxops.bench import tpu
 
@@ -76,14 +85,14 @@ def summed(size, indices, updates):
     return table
 
 
-@over(KERNEL_CASES)
+@over(TPU_KERNEL_CASES)
 def test_value_and_gradient(case, rng):
     args, expected = problem(case, rng, (3, 5))
     assert_close(interpret(value_and_vjp(case), *args), expected)
 
 
 @pytest.mark.parametrize("x64", [False, True], ids=["x32", "x64"])
-@over(KERNEL_CASES)
+@over(TPU_KERNEL_CASES)
 def test_lowers_for_tpu(case, x64, rng):
     chip = AbstractDevice(device_kind="TPU v5 lite", num_cores=1, platform="tpu")
     args = case.operands(rng, (3, 5))
@@ -91,6 +100,15 @@ def test_lowers_for_tpu(case, x64, rng):
     with jax.enable_x64(x64), jax.sharding.use_abstract_mesh(mesh):
         traced = jax.jit(value_and_vjp(case)).trace(jax.eval_shape(case, *args), *args)
         assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+@over([case for case in KERNEL_CASES if not case.tpu_kernels])
+def test_an_op_without_a_tpu_kernel_says_so(case, rng):
+    traced = jax.jit(case).trace(*case.operands(rng, (3,)))
+    message = r"implementation='pallas' .* no kernel for the platform 'tpu'"
+    with pytest.raises(ValueError, match=message) as raised:
+        traced.lower(lowering_platforms=("tpu",))
+    assert case.name.startswith(str(raised.value).split(":")[0])
 
 
 def test_polar_at_angles_of_any_size_over_several_blocks(rng):

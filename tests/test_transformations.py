@@ -52,7 +52,7 @@ def test_gradient(case, rng):
 @every_case
 def test_eager_gradient_with_jit_disabled_and_nans_checked(case, rng):
     args, expected = problem(case, rng, SHAPE)
-    with jax.disable_jit(), jax.debug_nans(True), jax.debug_infs(True):
+    with jax.disable_jit(), jax.debug_nans(True), jax.debug_infs(case.all_finite):
         assert_close(value_and_vjp(case)(*args), expected)
 
 

@@ -33,7 +33,7 @@ from jaxops._ops.indexing.indices import (
 from jaxops._ops.indexing.options import OutSharding, checked_flag, frozen, shared_params
 from jaxops._ops.indexing.primitives.edges import gather_max_p, gather_sum_p
 from jaxops._ops.indexing.quantized import Quantized
-from jaxops._ops.indexing.segments import segment_sum
+from jaxops._ops.indexing.segments import as_mean, segment_sum
 from jaxops._ops.indexing.sharding.slices import check_rank, with_dimensions
 
 _NAME = "gather_reduce"
@@ -328,5 +328,5 @@ def _gather_reduce(
         is_final = reduce == "sum" and working_dtype(dtype) == working
         rows = edges.reduce(gather_sum_p, *arrays, dtype=dtype if is_final else working)
     if reduce == "mean":
-        rows /= jnp.maximum(edges.counts(rows), 1).astype(working)
+        rows = as_mean(rows, edges.counts(rows))
     return convert(rows, dtype, weak_type)

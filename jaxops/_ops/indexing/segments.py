@@ -77,6 +77,12 @@ def _counts(ids: Array, rank: int, **params: Any) -> Array:
     return jnp.expand_dims(counts, range(1, rank))
 
 
+def as_mean(total: Array, counts: Array) -> Array:
+    """A sum over the number of its terms, or 0 if it has none."""
+    # Not `jnp.maximum`, whose rule for jet fails on integers.
+    return total / jnp.where(counts == 0, 1, counts).astype(total.dtype)
+
+
 @_segment_op
 def segment_sum(
     data: ArrayLike,
@@ -148,8 +154,8 @@ def _mean(request: Request, data: Array, ids: Array) -> Array:
     check_number("segment_mean", "data", data)
     [data], params = promote_inexact(data), _table_params(request, data, ids)
     total = bind(scatter_add_p, data, ids, dtype=working_dtype(data.dtype), **params)
-    counts = jnp.maximum(_counts(ids, total.ndim, **params), 1).astype(total.dtype)
-    return convert(total / counts, data.dtype, jax.typeof(data).weak_type)
+    mean = as_mean(total, _counts(ids, total.ndim, **params))
+    return convert(mean, data.dtype, jax.typeof(data).weak_type)
 
 
 @_segment_op

@@ -129,17 +129,30 @@ def _product_taylor(
     return primitive.bind(*primals, **params), list(map(coefficient, range(1, len(first))))
 
 
+def _tied_means(
+    changes: Sequence[Array], value: Array, x: Array, *ends: Array, **params: Any
+) -> list[Array]:
+    """For each change of `x`, its mean over the rows that tie for the maximum `value`."""
+    tied = *ends, lax.stop_gradient(x), lax.stop_gradient(value)
+    params |= {"weighting": "ties", "dtype": working_dtype(value.dtype)}
+    ties, *totals = (
+        bind(gather_sum_p, terms, *tied, **params) for terms in (jnp.ones_like(x), *changes)
+    )
+    return [(total / jnp.maximum(ties, 1)).astype(value.dtype) for total in totals]
+
+
 def _max_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Array, Any]:
     value = primitive.bind(*primals, **params)
     if is_zero(tangents[0]) or not jnp.issubdtype(value.dtype, jnp.inexact):
         return value, ad.Zero(jax.typeof(value).to_tangent_aval())
-    x, *ends = primals
-    tied = *ends, lax.stop_gradient(x), lax.stop_gradient(value)
-    params |= {"weighting": "ties", "dtype": working_dtype(value.dtype)}
-    total, ties = (
-        bind(gather_sum_p, terms, *tied, **params) for terms in (tangents[0], jnp.ones_like(x))
-    )
-    return value, (total / jnp.maximum(ties, 1)).astype(value.dtype)
+    return value, _tied_means(tangents[:1], value, *primals, **params)[0]
+
+
+def _max_taylor(
+    primitive: Primitive, primals: Any, series: Any, **params: Any
+) -> tuple[Array, Any]:
+    value = primitive.bind(*primals, **params)
+    return value, _tied_means(series[0], value, *primals, **params)
 
 
 def _sum_into(linear: Any, *operands: Array, batch_dims: int, **params: Any) -> Array:
@@ -233,5 +246,10 @@ gather_dot_p = define(
     transpose=_transpose_dot,
 )
 gather_max_p = define(
-    "gather_max", routes.GATHER_MAX, result=_reduce_result, jvp=_max_jvp, batch=_batch
+    "gather_max",
+    routes.GATHER_MAX,
+    result=_reduce_result,
+    jvp=_max_jvp,
+    batch=_batch,
+    taylor=_max_taylor,
 )

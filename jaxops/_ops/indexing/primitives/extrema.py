@@ -5,6 +5,7 @@ table. With "softmax" it gives two in the working dtype: the maximum, which coun
 derivatives, and the sum of ``exp(data - maximum)``.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -39,25 +40,45 @@ def softmax_terms(data: Array, indices: Array, largest: Array, **params: Any) ->
     return jnp.exp(jnp.where(shift == np.inf, -np.inf, data.astype(shift.dtype) - shift))
 
 
-def _jvp(
-    primitive: Primitive, primals: Any, tangents: Any, *, reduction: str, **params: Any
-) -> Any:
-    (data, indices), tangent = primals, tangents[0]
-    values = primitive.bind(*primals, reduction=reduction, **params)
-    zero = ad.Zero(jax.typeof(values[0]).to_tangent_aval())
-    if is_zero(tangent) or not jnp.issubdtype(data.dtype, jnp.inexact):
-        return values, [zero] * len(values)
-    working, extreme = working_dtype(data.dtype), lax.stop_gradient(values[0])
+def _series(
+    changes: Sequence[Array],
+    extreme: Array,
+    data: Array,
+    indices: Array,
+    *,
+    reduction: str,
+    **params: Any,
+) -> list[Array]:
+    """The Taylor coefficients of the last result, from those of `data`."""
+    working, extreme = working_dtype(data.dtype), lax.stop_gradient(extreme)
 
     def summed(terms: Array) -> Array:
         return bind(slices.scatter_add_p, terms, indices, dtype=working, **params)
 
     if reduction == "softmax":
-        terms = softmax_terms(data, indices, extreme, **params)
-        return values, [zero, summed(terms * tangent.astype(working))]
+        # The coefficients of an exponential follow from its derivative, exp(x) * x'.
+        powers = [softmax_terms(data, indices, extreme, **params)]
+        for k in range(1, len(changes) + 1):
+            terms = [j / k * powers[k - j] * changes[j - 1].astype(working) for j in range(1, k)]
+            powers.append(sum(terms, powers[0] * changes[k - 1].astype(working)))
+        return list(map(summed, powers[1:]))
     tied = is_tie(data, slices.read_back(extreme, indices, data, 0, **params))
     ties = jnp.maximum(summed(tied.astype(data.dtype)), 1)
-    return values, [(summed(jnp.where(tied, tangent, 0)) / ties).astype(data.dtype)]
+    return [(summed(jnp.where(tied, change, 0)) / ties).astype(data.dtype) for change in changes]
+
+
+def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
+    values = primitive.bind(*primals, **params)
+    zeros = [ad.Zero(jax.typeof(value).to_tangent_aval()) for value in values]
+    if is_zero(tangents[0]) or not jnp.issubdtype(primals[0].dtype, jnp.inexact):
+        return values, zeros
+    return values, [*zeros[1:], *_series(tangents[:1], values[0], *primals, **params)]
+
+
+def _taylor(primitive: Primitive, primals: Any, series: Any, **params: Any) -> Any:
+    values = primitive.bind(*primals, **params)
+    zeros = [[jnp.zeros_like(value)] * len(series[0]) for value in values[1:]]
+    return values, [*zeros, _series(series[0], values[0], *primals, **params)]
 
 
 segment_reduce_p = define(
@@ -66,5 +87,6 @@ segment_reduce_p = define(
     result=_result,
     jvp=_jvp,
     batch=slices.batch,
+    taylor=_taylor,
     multiple_results=True,
 )
