@@ -316,7 +316,11 @@ def test_lowers_for_cuda(case, rng, shape):
     args = case.operands(rng, shape)
     traced = jax.jit(value_and_vjp(case)).trace(jax.eval_shape(case, *args), *args)
     kernels = traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
-    routes = [eqn.params.get("implementation") for eqn in jaxops_equations(traced.jaxpr.jaxpr)]
+    routes = [
+        eqn.params.get("implementation")
+        for eqn in jaxops_equations(traced.jaxpr.jaxpr)
+        if eqn.outvars[0].aval.dtype.kind != "i"  # The counts of a mean are left to XLA.
+    ]
     assert set(routes) <= {case.route, None}  # The gradient takes the same route.
     if case.route == "pallas":
         assert kernels >= routes.count("pallas") > 0

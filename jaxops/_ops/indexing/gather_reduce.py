@@ -192,8 +192,8 @@ def _as_rows(indices: Array, size: Any) -> Array:
 
 def _segments_of(offsets: Array, length: Any) -> Array:
     """The group of each index: those outside the offsets get -1 or the number of groups."""
-    starts = to_positions(offsets, length + 1, "clip", wrap_negative=False)
-    marks = segment_sum(jnp.ones_like(starts), starts, length, implementation="xla")
+    starts = jnp.where(offsets < 0, jnp.zeros_like(offsets), offsets)
+    marks = segment_sum(jnp.ones_like(starts, np.int32), starts, length, implementation="xla")
     return lax.cumsum(marks) - 1
 
 
