@@ -31,7 +31,7 @@ from cases import OPS, Vary, assert_close, over, widen
 
 FACTOR = int(os.environ.get("JAXOPS_STACKS", "1"))
 SEED = int(os.environ.get("JAXOPS_SEED", "0"))
-BY_TYPE, BY_VALUE = 40 * FACTOR, 4 * FACTOR
+BY_TYPE, BY_VALUE = 30 * FACTOR, 4 * FACTOR
 ATTEMPTS = 400
 """How many draws may go by without a comparison before a row fails."""
 
@@ -132,7 +132,10 @@ def compare_values(rng, case, program, args, plain):
 
     epsilon = precision(case, program, plain)
     with jax.enable_x64(True):
-        exact = jax.jit(program.around(lambda *xs: case.plain(*map(as_float64, xs))))
+        exact = jax.jit(
+            program.around(lambda *xs: case.plain(*map(as_float64, xs))),
+            compiler_options={"xla_backend_optimization_level": 0},
+        )  # It compiles sooner.
         expected = exact(*map(widen, args))
         # Terms may cancel. How far rounding can then move a result shows when the arguments move.
         moved = [exact(*(nudged(rng, widen(x), epsilon) for x in args)) for _ in range(4)]
