@@ -35,6 +35,11 @@ def _exponent(size: Array) -> Array:
     return jnp.maximum(size >> _FRACTION, np.uint32(1))
 
 
+def is_exact(x: Array, largest: Array, spare: int) -> Array:
+    """Whether `encode` loses nothing of `x`, judged by its exponent alone."""
+    return (largest < _INFINITY) & (_exponent(largest) - _exponent(magnitude(x)) <= spare)
+
+
 def encode(x: Array, largest: Array, spare: int) -> Array:
     """A float32 as the uint64 to add, in two's complement."""
     size = magnitude(x)

@@ -3,9 +3,13 @@
 Where a slice of the table fits in shared memory, one block makes both passes over its updates.
 Otherwise each pass is a kernel. Atomics on one address wait for each other, so each block then
 gathers those for its commonest addresses in shared memory first.
+
+Atomics on a large table are the main cost. So there, the terms that are exact at the scale of the
+largest of all updates are added in the first pass, and only the others need both.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,12 +30,15 @@ _SHARED_SUMS = 8192
 _MOST_PARTS = 4
 """The most blocks that share out a slice of the table. Each reads all of the slice's updates."""
 _SLICE_THREADS = 1024
-_CACHED_SUMS = 2048
-_CACHE_THREADS = 256
-_BLOCKS = 1056
-"""The most blocks of a pass over all the updates: eight for each multiprocessor of an H100."""
-_VECTORS = 2
-"""Vectors that a thread loads before it uses the first."""
+_CACHED_SUMS = 4096
+"""The addresses whose atomics a block gathers. They take up to 64 KiB."""
+_CACHE_THREADS = 1024
+_BLOCKS = 264
+"""The most blocks of a pass over all the updates: two for each multiprocessor of an H100."""
+_IN_FLIGHT = 4
+"""Elements that a thread loads before it uses the first."""
+_COMMON_SCALE_FROM = 2**21
+"""With fewer updates, finding the largest takes longer than the atomics that it saves."""
 
 Update = Callable[[Array, Array, Array, Array], None]
 """``update(slice, place, is_kept, value)`` takes one element, bound for that place in a slice."""
@@ -59,7 +66,9 @@ class _Updates:
 
     def __init__(self, updates: Array, indices: Array, resolve: Resolve, extents: Extents) -> None:
         self.arrays, self.resolve, self.extents = (updates, indices), resolve, extents
-        self.vector = math.gcd(extents.count * extents.width, 4)
+        # The elements of one row go to neighbouring threads, whose atomics then travel together.
+        self.vector = math.gcd(extents.count, 4) if extents.width == 1 else 1
+        self.at_once = _IN_FLIGHT // self.vector
         self.slice_vectors = extents.count * extents.width // self.vector
 
     def load(self, buffers: Any, vector: Array) -> list[tuple[Array, Array, Array, Array]]:
@@ -68,19 +77,16 @@ class _Updates:
         (updates, indices), own = self.arrays, vector // self.slice_vectors
         values = load_run(buffers[0], vector * self.vector, self.vector, updates.dtype)
         first, offset = vector % self.slice_vectors * self.vector, own // outer * count
-        if width == 1:
-            loaded = load_run(buffers[1], offset + first, self.vector, indices.dtype)
-        else:
-            loaded = [buffers[1].load(offset + (first + k) // width)[0] for k in range(self.vector)]
+        loaded = load_run(buffers[1], offset + first // width, self.vector, indices.dtype)
         rows = [self.resolve(index).astype(vector.dtype) for index in loaded]
         return [
             (
                 own,
-                row * width + (first + k) % width if width > 1 else row,
+                row * width + first % width if width > 1 else row,
                 row < size,
                 x.astype("f4"),
             )
-            for k, (row, x) in enumerate(zip(rows, values))
+            for row, x in zip(rows, values)
         ]
 
     def for_each(
@@ -89,13 +95,13 @@ class _Updates:
         """Shares `count` vectors from `first` out over the block."""
 
         def step(i: Array, _: None) -> None:
-            mine = [(i * _VECTORS + k) * threads + thread.lane for k in range(_VECTORS)]
+            mine = [(i * self.at_once + k) * threads + thread.lane for k in range(self.at_once)]
             loaded = [self.load(buffers, first + jnp.minimum(at, count - 1)) for at in mine]
             for at, elements in zip(mine, loaded):
                 for own, place, is_kept, x in elements:
                     update(own, place, is_kept & (at < count), x)
 
-        thread.loop((count + (_VECTORS * threads - 1)) // (_VECTORS * threads), step, None)
+        thread.loop((count + (self.at_once * threads - 1)) // (self.at_once * threads), step, None)
 
 
 def _in_turns(thread: Thread, threads: int, count: int, action: Callable[[Array], None]) -> None:
@@ -163,14 +169,27 @@ def _by_slice(updates: _Updates, dtype: np.dtype) -> Array:
     return launch_tree("sum_slices", blocks, body, updates.arrays, [result], shared, threads)[0]
 
 
-def _pass(updates: _Updates, largest: Array | None) -> Array:
-    """The flat table of the largest magnitudes or, given that, of the encoded sums."""
-    batch, outer, size, count, width = updates.extents
-    sums, spare = batch * outer * size * width, fixed_point.spare_bits(count)
-    vectors, threads = batch * outer * updates.slice_vectors, _CACHE_THREADS
-    share = threads * _VECTORS * max(2, math.ceil(vectors / (_BLOCKS * threads * _VECTORS)))
-    all_cached = sums <= 2 * _CACHED_SUMS
-    slots = sums if all_cached else _CACHED_SUMS
+Destination = Callable[[int, Array], None]
+"""``to(k, value)`` sends a value to this update's place in table number `k` of a pass."""
+
+
+def _pass(
+    name: str,
+    updates: _Updates,
+    scales: Any,
+    dtypes: Sequence[Any],
+    send: Callable[[Thread, Any, Array, Array, Destination], None],
+) -> list[Array]:
+    """Flat tables from one pass of ``send(thread, scales, address, x, target)`` over the updates.
+
+    A uint64 table sums what it is sent, and a uint32 one keeps the largest.
+    """
+    batch, outer, size, _, width = updates.extents
+    sums, vectors = batch * outer * size * width, batch * outer * updates.slice_vectors
+    threads, all_cached = _CACHE_THREADS, sums <= _CACHED_SUMS
+    tile = threads * updates.at_once
+    share, slots = tile * math.ceil(vectors / (_BLOCKS * tile)), min(sums, _CACHED_SUMS)
+    first_words = list(itertools.accumulate((np.dtype(d).itemsize // 4 for d in dtypes), initial=0))
 
     def slot_of(address: Array) -> Array:
         # The top bits of a product with 2**32 over the golden ratio spread any stride.
@@ -180,60 +199,107 @@ def _pass(updates: _Updates, largest: Array | None) -> Array:
         return (own * (size * width) + place if batch * outer > 1 else place).astype(np.uint32)
 
     def claim_slots(thread: Thread, buffers: Any, first: Array, tags: Buffer) -> None:
-        """Each thread proposes the address of one update, and one proposal wins each slot."""
-        vector = jnp.minimum(first + thread.lane * (share // threads), vectors - 1)
-        own, place, is_kept, _ = updates.load(buffers, vector)[0]
-        address, ticket = address_of(own, place), thread.lane.astype(np.uint32) + 1
-        thread.when(is_kept, lambda: tags.atomic_max(slot_of(address), ticket))
+        """The first updates of the block propose their addresses, and one wins each slot."""
+        firsts = [first + k * threads + thread.lane for k in range(updates.at_once)]
+        sample = [u for at in firsts for u in updates.load(buffers, jnp.minimum(at, vectors - 1))]
+        addresses = [address_of(own, place) for own, place, _, _ in sample]
+        tickets = [
+            (thread.lane * len(sample) + (k + 1)).astype(np.uint32) for k in range(len(sample))
+        ]
+        for address, ticket, (_, _, is_kept, _) in zip(addresses, tickets, sample):
+            thread.when(is_kept, functools.partial(tags.atomic_max, slot_of(address), ticket))
         thread.barrier()
-        won = tags.load(slot_of(address))[0] == ticket
+        won = [
+            tags.load(slot_of(address))[0] == ticket for address, ticket in zip(addresses, tickets)
+        ]
         thread.barrier()
-        thread.when(won, lambda: tags.store(slot_of(address), [address + 1]))
+        for address, has_won in zip(addresses, won):
+            thread.when(has_won, functools.partial(tags.store, slot_of(address), [address + 1]))
         thread.barrier()
 
-    def body(thread: Thread, operands: Any, table: Buffer, *shared: Buffer) -> None:
-        (buffers, scales), first = operands, thread.block * share
-        *words, tags = (*shared, shared[0]) if all_cached else shared
+    def body(thread: Thread, operands: Any, *buffers: Buffer) -> None:
+        tables, shared, first = buffers[: len(dtypes)], buffers[len(dtypes) :], thread.block * share
+        caches, tags = [shared[a:b] for a, b in itertools.pairwise(first_words)], shared[-1]
+
+        def to_table(k: int, address: Array, value: Array) -> None:
+            (tables[k].atomic_add if dtypes[k] == np.uint64 else tables[k].atomic_max)(
+                address, value
+            )
+
+        def to_cache(k: int, slot: Array, value: Array) -> None:
+            if dtypes[k] == np.uint64:
+                _add_to_words(caches[k], slot, value)
+            else:
+                caches[k][0].atomic_max(slot, value)
+
+        def to(address: Array, k: int, value: Array) -> None:
+            if all_cached:
+                return to_cache(k, address, value)
+            is_cached = tags.load(slot_of(address))[0] == address + 1
+            thread.when(is_cached, lambda: to_cache(k, slot_of(address), value))
+            thread.when(~is_cached, lambda: to_table(k, address, value))
 
         def update(own: Array, place: Array, is_kept: Array, x: Array) -> None:
             address = address_of(own, place)
-            slot = address if all_cached else slot_of(address)
-            if scales:
-                [scale] = scales.load(jnp.minimum(address, sums - 1))
-                term = fixed_point.encode(x, scale, spare)
-                in_cache = functools.partial(_add_to_words, words, slot, term)
-                in_table: Any = functools.partial(table.atomic_add, address, term)
-            else:
-                in_cache = functools.partial(words[0].atomic_max, slot, fixed_point.magnitude(x))
-                in_table = functools.partial(table.atomic_max, address, fixed_point.magnitude(x))
-            if all_cached:
-                thread.when(is_kept, in_cache)
-                return
-            is_cached = tags.load(slot)[0] == address + 1
-            thread.when(is_kept & is_cached, in_cache)
-            thread.when(is_kept & ~is_cached, in_table)
+            arguments = thread, operands[1], address, x, functools.partial(to, address)
+            thread.when(is_kept & (fixed_point.magnitude(x) != 0), lambda: send(*arguments))
 
         def flush(slot: Array) -> None:
             address = slot if all_cached else tags.load(slot)[0] - 1
-            total = _join_words(words, slot) if scales else words[0].load(slot)[0]
-            atomic: Any = table.atomic_add if scales else table.atomic_max
-            thread.when(total != 0, lambda: atomic(address, total))
+            for k, words in enumerate(caches):
+                value = _join_words(words, slot) if len(words) == 2 else words[0].load(slot)[0]
+                thread.when(value != 0, functools.partial(to_table, k, address, value))
 
         _clear(thread, threads, slots, *shared)
         if not all_cached:
-            claim_slots(thread, buffers, first, tags)
+            claim_slots(thread, operands[0], first, tags)
         updates.for_each(
-            thread, threads, buffers, first, jnp.minimum(vectors - first, share), update
+            thread, threads, operands[0], first, jnp.minimum(vectors - first, share), update
         )
         thread.barrier()
         _in_turns(thread, threads, slots, flush)
 
-    name, dtype = ("find_scales", np.uint32) if largest is None else ("sum_integers", np.uint64)
-    shared = [jax.ShapeDtypeStruct((slots,), np.uint32)] * (
-        1 + (largest is not None) + (not all_cached)
-    )
-    operands, blocks = (updates.arrays, largest), math.ceil(vectors / share)
-    return launch_tree(name, blocks, body, operands, [jnp.zeros(sums, dtype)], shared, threads)[0]
+    shared = [jax.ShapeDtypeStruct((slots,), np.uint32)] * (first_words[-1] + (not all_cached))
+    tables, blocks = [jnp.zeros(sums, dtype) for dtype in dtypes], math.ceil(vectors / share)
+    return launch_tree(name, blocks, body, (updates.arrays, scales), tables, shared, threads)
+
+
+def _by_own_scales(updates: _Updates, spare: int) -> Array:
+    def find(thread: Thread, _: None, address: Array, x: Array, to: Destination) -> None:
+        to(0, fixed_point.magnitude(x))
+
+    def add(thread: Thread, largest: Buffer, address: Array, x: Array, to: Destination) -> None:
+        to(0, fixed_point.encode(x, largest.load(address)[0], spare))
+
+    [largest] = _pass("find_scales", updates, None, [np.uint32], find)
+    [total] = _pass("sum_integers", updates, largest, [np.uint64], add)
+    return fixed_point.decode(total, largest, spare)
+
+
+def _by_common_scale(updates: _Updates, spare: int) -> Array:
+    values = updates.arrays[0]
+    common = fixed_point.magnitude(values.astype(np.float32)).max().reshape(1)
+    # The low bits of a 16-bit float are zero, so it stays exact further below the scale.
+    exact_bits = spare + np.finfo(np.float32).nmant - jnp.finfo(values.dtype).nmant
+
+    def add_or_find(
+        thread: Thread, common: Buffer, address: Array, x: Array, to: Destination
+    ) -> None:
+        [scale] = common.load(0)
+        is_exact = fixed_point.is_exact(x, scale, exact_bits)
+        thread.when(is_exact, lambda: to(0, fixed_point.encode(x, scale, spare)))
+        thread.when(~is_exact, lambda: to(1, fixed_point.magnitude(x)))
+
+    def add_rest(thread: Thread, scales: Any, address: Array, x: Array, to: Destination) -> None:
+        is_left = ~fixed_point.is_exact(x, scales[0].load(0)[0], exact_bits)
+        thread.when(
+            is_left, lambda: to(0, fixed_point.encode(x, scales[1].load(address)[0], spare))
+        )
+
+    exact, largest = _pass("sum_exact", updates, common, [np.uint64, np.uint32], add_or_find)
+    [rest] = _pass("sum_integers", updates, (common, largest), [np.uint64], add_rest)
+    exact = jnp.where(exact == 0, 0, fixed_point.decode(exact, common, spare))
+    return exact + fixed_point.decode(rest, largest, spare)
 
 
 def summed(
@@ -243,6 +309,7 @@ def summed(
     flat = _Updates(updates, indices, resolve, extents)
     if sums_by_slice(extents):
         return _by_slice(flat, dtype)
-    largest = _pass(flat, None)
-    total = _pass(flat, largest)
-    return fixed_point.decode(total, largest, fixed_point.spare_bits(extents.count)).astype(dtype)
+    batch, outer, size, count, width = extents
+    is_costly = batch * outer * size * width > _CACHED_SUMS and updates.size >= _COMMON_SCALE_FROM
+    method = _by_common_scale if is_costly else _by_own_scales
+    return method(flat, fixed_point.spare_bits(count)).astype(dtype)

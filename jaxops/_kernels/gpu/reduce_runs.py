@@ -32,7 +32,10 @@ _UNROLL = 4
 """The most terms that it loads at once, from runs of any length."""
 _SHORT_RUN_VECTORS = 4
 """Vectors of a row that a thread takes when most runs have an entry or two."""
-_LONG_RUN_VECTORS = 1
+_LONG_RUN_VECTORS = 2
+_PIECE_VECTORS = 1
+_TURNS = 4
+_SHORT_IN_FLIGHT = 32
 _SPANS = {0: 32, 2**28: 64, 2**30: 128}
 """The span of the first level, from these many bytes of terms."""
 
@@ -45,16 +48,16 @@ class Terms(NamedTuple):
 
     Attributes:
         table: ``(outer, rows, width)``. The outer slices share the entries.
-        order: for each entry, its place in `sources` and `weights`. By default, its own.
-        sources: the row of `table` to read, where any number outside it makes no term. By
-            default, the place itself.
-        weights: ``(places, heads)``, a real factor for each of that many equal parts of a row.
+        sources: the row of `table` for each entry, where any number outside it makes no term. By
+            default, the entry's own number.
+        order: in place of `sources`, rows that are known to be in the table.
+        weights: ``(entries, heads)``, a real factor for each of that many equal parts of a row.
         ties: arrays like `table` and like the result. A term counts only where the two are equal.
     """
 
     table: Any
-    order: Any = None
     sources: Any = None
+    order: Any = None
     weights: Any = None
     ties: Any = None
 
@@ -135,6 +138,7 @@ class _Reducer:
         self.reduction, self.terms, self.runs = reduction, terms, runs
         self.outer, self.source_rows, width = terms.table.shape
         self.width = width * (1 + is_complex(terms.table))
+        self.in_flight = _IN_FLIGHT
         self.heads = 1 if terms.weights is None else terms.weights.shape[1]
         self.source = real_view(terms.table.dtype)
         self.working = working_dtype(real_view(dtype))
@@ -159,7 +163,7 @@ class _Reducer:
     ) -> Any:
         """Merges `count` consecutive entries or pieces into the states, in order."""
         known = isinstance(count, int)
-        unroll = max(1, min(_IN_FLIGHT // len(states), 2 * _UNROLL if known else _UNROLL))
+        unroll = max(1, min(self.in_flight // len(states), 2 * _UNROLL if known else _UNROLL))
 
         def step(start: Array, terms: int, i: Array, states: list[State]) -> list[State]:
             at = start + i * terms
@@ -190,8 +194,8 @@ class _Reducer:
         extremes = terms.ties and load_row(terms.ties[1], self.terms.ties[1], row)
 
         def read(entry: Array) -> list[State]:
-            place = load_offset(terms.order, entry) if terms.order else entry
-            source = load_offset(terms.sources, place) if terms.sources else place
+            listed = terms.sources or terms.order
+            source = load_offset(listed, entry) if listed else entry
             known = jnp.minimum(source, self.source_rows - 1) if terms.sources else source
             values = load_row(terms.table, self.terms.table, known)
             if terms.weights:
@@ -199,7 +203,7 @@ class _Reducer:
                     [c // (self.width // self.heads) for c in columns] if self.heads > 1 else [0]
                 )
                 weights = [
-                    terms.weights.load(place * self.heads + h)[0].astype(self.working)
+                    terms.weights.load(entry * self.heads + h)[0].astype(self.working)
                     for h in heads
                 ]
                 share = len(values) // len(weights)
@@ -237,7 +241,11 @@ class _Reducer:
     def _add_level(self, level: int, below: Sequence[Any]) -> list[Array]:
         """Fills the slots of this level that have a piece. The others stay unwritten."""
         shift, lower = self.shifts[level], self.shifts[level - 1] if level else 0
-        span, slots, tiling = 1 << shift, self.runs.length >> shift, self._tiling(1)
+        span, slots, tiling = (
+            1 << shift,
+            self.runs.length >> shift,
+            self._tiling(1 if level else _PIECE_VECTORS),
+        )
 
         def work(thread: Thread, number: Array, operands: Any, *levels: Buffer) -> None:
             terms, runs = operands
@@ -296,8 +304,10 @@ class _Reducer:
             levels = self._add_level(level, levels or [slots] * len(self.identity))
         tasks, stored = self.runs.tasks, real_view(dtype)
         # A small table needs all the threads that it can get.
-        short = self.runs.length < 3 * tasks and self.outer * tasks * self.width >= 2**22
-        tiling = self._tiling(_SHORT_RUN_VECTORS if short else _LONG_RUN_VECTORS)
+        is_large = self.outer * tasks * self.width >= 2**22
+        short = is_large and self.runs.length < 3 * tasks
+        tiling = self._tiling(_SHORT_RUN_VECTORS if short else _LONG_RUN_VECTORS if is_large else 1)
+        self.in_flight = _SHORT_IN_FLIGHT if short else _IN_FLIGHT
 
         def work(thread: Thread, number: Array, operands: Any, *tables: Buffer) -> None:
             terms, runs, levels = operands
@@ -332,7 +342,14 @@ class _Reducer:
             self.identity
         )
         threads = self.outer * tasks * tiling.across
-        return launch_each("reduce_runs", threads, work, (self.terms, self.runs, levels), results)
+        return launch_each(
+            "reduce_runs",
+            threads,
+            work,
+            (self.terms, self.runs, levels),
+            results,
+            _TURNS if short else 1,
+        )
 
 
 def reduce_runs(

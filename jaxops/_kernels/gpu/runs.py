@@ -33,6 +33,7 @@ class Runs:
         rows: the row of each entry, where any number outside the table drops it. None if the runs
             have equal lengths and come in the order of their rows.
         bounds: where each run starts and stops.
+        adjoining: whether each run stops where the next starts, so `bounds` has that only once.
         by_entry: whether `bounds` has a pair for each entry, and not for each row. Nothing then
             grows with the table, but rows without entries are never visited.
     """
@@ -41,6 +42,7 @@ class Runs:
     length: int = _static()
     rows: Any = None
     bounds: Any = None
+    adjoining: bool = _static(default=False)
     by_entry: bool = _static(default=False)
 
     @property
@@ -49,6 +51,8 @@ class Runs:
         return self.length if self.by_entry else self.size
 
     def _bounds(self, number: Array) -> tuple[Array, Array]:
+        if self.adjoining:
+            return load_offset(self.bounds, number), load_offset(self.bounds, number + 1)
         start, stop = (x.astype(number.dtype) for x in self.bounds.load(2 * number, 2))
         return start, stop
 
@@ -95,6 +99,19 @@ def of_grouped(rows: Array, size: int) -> Runs:
     empty = jnp.zeros((size, 2), np.uint32)
     [bounds] = launch_each("mark_runs", rows.size // vector, work, rows, [empty])
     return Runs(size, rows.size, rows, bounds)
+
+
+def of_sorted(rows: Array, size: int) -> Runs:
+    """The runs of ascending rows."""
+    span = 2 ** math.ceil(math.log2(rows.size))
+
+    def work(thread: Thread, row: Array, buffer: Buffer, starts: Buffer) -> None:
+        search = row * 0, row.astype(rows.dtype)
+        starts.store(row, sort.count_below(thread, buffer, rows.size, span, [search]))
+
+    result = jax.ShapeDtypeStruct((size + 1,), np.uint32)
+    [starts] = launch_each("find_starts", size + 1, work, rows, [result])
+    return Runs(size, rows.size, rows, starts, adjoining=True)
 
 
 def by_entry(rows: Array, size: int) -> Runs:

@@ -6,26 +6,33 @@ but XLA's takes a dozen launches, which is what counts for short arrays.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from jaxops._kernels.gpu.threads.launch import launch_each
-from jaxops._kernels.gpu.threads.program import VECTOR_BYTES, Buffer, Thread
-from jaxops._math.indexing import sort_rows
+from jaxops._kernels.gpu.threads.launch import launch_each, launch_tree
+from jaxops._kernels.gpu.threads.program import LANES, VECTOR_BYTES, Buffer, Thread
+from jaxops._math.indexing import position_dtype, sort_rows, to_positions
 from jaxops._math.reductions import pairwise
 
 _LONGEST = 2**18
 """Longer arrays go to XLA's sort."""
-_TILE = 512
-"""Keys that the first pass sorts. An array of up to twice as many is one tile."""
-_WAYS = 16
-"""The most runs that a later pass merges."""
-_AT_ONCE = 8
-"""Runs that a thread searches at once."""
+_TILE = 1024
+"""The most keys in a tile of the first pass. One block sorts them."""
+_FIRST_PASS_STEPS = 2**25
+"""The most comparisons of the first pass, unless a tile has only `LANES` keys. They take 5 µs."""
+_WAYS = 8
+"""The most runs that a later pass merges. A pass of 16 took twice as long."""
+
+RowOf = Callable[[Array, Array], Array]
+"""``row_of(index, entry)`` is the row, or the table's size, for the index at a place in the list.
+
+It takes arrays, or the scalars of a kernel.
+"""
 
 
 def count_below(
@@ -49,70 +56,87 @@ def count_below(
     return [end - first for end, first in zip(thread.loop(run.bit_length(), step, firsts), firsts)]
 
 
-def _moved(name: str, place_of: Any, keys: Array, payload: Array | None) -> list[Array]:
-    """The keys and their payload, each moved to ``place_of(thread, at, key, keys)``."""
+def _sort_tiles(
+    tile: int, indices: Array, row_of: RowOf, size: int, payload: Array | None
+) -> list[Array]:
+    length, dtype = indices.size, position_dtype(size)
+    vector = VECTOR_BYTES // dtype.itemsize
 
-    def work(thread: Thread, at: Array, arrays: Any, new_keys: Buffer, new_payload: Buffer) -> None:
-        old_keys, old_payload = arrays
-        [key], carried = old_keys.load(at), old_payload.load(at) if old_payload else [at]
-        place = place_of(thread, at, key, old_keys)
-        new_keys.store(place, [key])
-        new_payload.store(place, carried)
+    def body(thread: Thread, operands: Any, rows: Buffer, carried: Buffer, keys: Buffer) -> None:
+        first, lane = thread.block * tile, thread.lane
+        entry = jnp.minimum(first + lane, length - 1)
+        own = row_of(operands[0].load(entry)[0], entry).astype(dtype)
+        key = jnp.where(first + lane < length, own, size)
+        keys.store(lane, [key])
+        thread.barrier()
 
-    dtypes = keys.dtype, jnp.int32 if payload is None else payload.dtype
-    types = [jax.ShapeDtypeStruct(keys.shape, dtype) for dtype in dtypes]
-    return launch_each(name, keys.size, work, (keys, payload), types)
-
-
-def _sort_tiles(tile: int, keys: Array, payload: Array | None) -> list[Array]:
-    vector = VECTOR_BYTES // keys.dtype.itemsize
-
-    def place_of(thread: Thread, at: Array, key: Array, buffer: Buffer) -> Array:
-        first = at - at % tile
+        def count(start: Array, is_before: Callable[[int, Array], Array]) -> Array:
+            before = [is_before(k, x) for k, x in enumerate(keys.load(start, vector))]
+            return pairwise(jnp.add, [x.astype(lane.dtype) for x in before])
 
         def step(i: Array, place: Array) -> Array:
-            start = first + i * (2 * vector)
-            others = buffer.load(start, vector) + buffer.load(start + vector, vector)
-            before = [x < jnp.where(start + k < at, key + 1, key) for k, x in enumerate(others)]
-            return place + pairwise(jnp.add, [x.astype(place.dtype) for x in before])
-
-        return thread.loop(jnp.minimum(keys.size - first, tile) // (2 * vector), step, first)
-
-    return _moved("sort_tiles", place_of, keys, payload)
-
-
-def _merge(run: int, ways: int, keys: Array, payload: Array) -> list[Array]:
-    at_once = min(ways, _AT_ONCE)
-
-    def place_of(thread: Thread, at: Array, key: Array, buffer: Buffer) -> Array:
-        group, own = at - at % (run * ways), at - at % run
-
-        def search(i: Array, place: Array) -> Array:
-            firsts = [group + (i * at_once + k) * run for k in range(at_once)]
-            searches = [(first, jnp.where(first < own, key + 1, key)) for first in firsts]
-            for first, count in zip(firsts, count_below(thread, buffer, keys.size, run, searches)):
-                place += jnp.where(first == own, at - own, count)
+            # An equal key comes first if its vector does. The thread's own vector is settled below.
+            for start in (i * 2 * vector, (i * 2 + 1) * vector):
+                bound = jnp.where(start + vector <= lane, key + 1, key)
+                place += count(start, lambda _, x, bound=bound: x < bound)  # type: ignore[misc]
             return place
 
-        return thread.loop(ways // at_once, search, group)
+        ties = count(lane - lane % vector, lambda k, x: (x == key) & (k < lane % vector))
+        place = thread.loop(tile // (2 * vector), step, first + ties)
 
-    return _moved("merge", place_of, keys, payload)
+        def move() -> None:
+            rows.store(place, [key])
+            carried.store(place, operands[1].load(entry) if operands[1] else [entry])
+
+        thread.when(first + lane < length, move)
+
+    dtypes = dtype, np.int32 if payload is None else payload.dtype
+    results = [jax.ShapeDtypeStruct((length,), dtype) for dtype in dtypes]
+    shared, blocks = [jax.ShapeDtypeStruct((tile,), dtype)], math.ceil(length / tile)
+    return launch_tree("sort_tiles", blocks, body, (indices, payload), results, shared, tile)
 
 
-def sort(keys: Array, highest: int, payload: Array | None = None) -> tuple[Array, Array]:
-    """Flat keys from 0 to `highest` in ascending order, with their payload or else their origin.
+def _merge(run: int, ways: int, *arrays: Array) -> list[Array]:
+    """Merges each `ways` sorted runs of the keys, and moves their payload with them."""
+    length = arrays[0].size
 
-    The results may be longer than the keys, by a few keys of `highest` at the end.
+    def work(thread: Thread, at: Array, old: Any, keys: Buffer, payload: Buffer) -> None:
+        [key], carried = old[0].load(at), old[1].load(at)
+        place, own = at - at % (run * ways), at // run % ways
+        # The other runs, of which those before the key's own win a tie.
+        searches = [
+            (
+                place + jnp.where(k < own, k * run, (k + 1) * run).astype(at.dtype),
+                jnp.where(k < own, key + 1, key),
+            )
+            for k in range(ways - 1)
+        ]
+        place += at % run + pairwise(jnp.add, count_below(thread, old[0], length, run, searches))
+        keys.store(place, [key])
+        payload.store(place, carried)
+
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+    return launch_each("merge", length, work, arrays, results)
+
+
+def sort(
+    indices: Array, row_of: RowOf | None, size: int, payload: Array | None
+) -> tuple[Array, Array]:
+    """The rows of flat indices in ascending order, with their payload or else their origin.
+
+    Without `row_of` the indices are the rows, and those outside ``[0, size)`` may stay as they are.
     """
-    if keys.size > _LONGEST:
-        return sort_rows(keys, highest, payload)
-    padding = (0, -keys.size % 8)  # The first pass loads eight keys at a time.
-    keys = jnp.pad(keys, padding, constant_values=highest)
-    payload = None if payload is None else jnp.pad(payload, padding)
-    run = _TILE if keys.size > 2 * _TILE else 2 * _TILE
-    keys, payload = _sort_tiles(run, keys, payload)
-    while (doublings := math.ceil(math.log2(math.ceil(keys.size / run)))) > 0:
-        passes = math.ceil(doublings / math.log2(_WAYS))
-        ways = 2 ** math.ceil(doublings / passes)
-        (keys, payload), run = _merge(run, ways, keys, payload), run * ways
-    return keys, payload
+    length = indices.size
+    if length > _LONGEST and row_of is None and size >= 2**16:
+        return sort_rows(indices, size, payload)
+    row_of = row_of or (lambda index, _: to_positions(index, size, "fill", wrap_negative=False))
+    if length > _LONGEST:
+        return sort_rows(row_of(indices, lax.iota(np.uint32, length)), size, payload)
+    largest = int(np.clip(2 ** math.floor(math.log2(_FIRST_PASS_STEPS / length)), LANES, _TILE))
+    passes = max(0, math.ceil(math.log2(length / largest) / math.log2(_WAYS)))
+    run = max(LANES, 2 ** math.ceil(math.log2(length / _WAYS**passes)))
+    rows, payload = _sort_tiles(run, indices, row_of, size, payload)
+    while run < length:
+        ways = min(_WAYS, math.ceil(length / run))
+        (rows, payload), run = _merge(run, ways, rows, payload), run * ways
+    return rows, payload

@@ -254,7 +254,8 @@ def _softmax(request: Request, data: Array, ids: Array) -> Array:
     largest, total = bind(segment_reduce_p, data, ids, reduction="softmax", **params)
     params.pop("alone", None)  # The gathers fuse with the arithmetic around them.
     terms = softmax_terms(data, ids, largest, **params)
-    shares = terms / read_back(jnp.where(total == 0, 1, total), ids, data, 1, **params)
+    total = read_back(total, ids, data, 1, **params)
+    shares = terms / jnp.where(total == 0, 1, total)
     shares = convert(shares, data.dtype, jax.typeof(data).weak_type)
     sharding = dict(request.options)["out_sharding"]
     check_rank("segment_softmax", sharding, data.ndim)

@@ -112,15 +112,26 @@ def launch_tree(
 
 
 def launch_each(
-    name: str, count: int, work: Callable[..., None], operands: Any, results: Sequence[Any]
+    name: str,
+    count: int,
+    work: Callable[..., None],
+    operands: Any,
+    results: Sequence[Any],
+    turns: int = 1,
 ) -> list[Array]:
-    """Runs ``work(thread, number, operands, *results)`` for each number below `count`."""
+    """Runs ``work(thread, number, operands, *results)`` for each number below `count`.
+
+    A block takes consecutive numbers, and each of its threads takes `turns` of them.
+    """
 
     def body(thread: Thread, *buffers: Any) -> None:
-        number = thread.block * LANES + thread.lane
-        if count % LANES:
-            thread.when(number < count, lambda: work(thread, number, *buffers))
-        else:
-            work(thread, number, *buffers)
+        def take(turn: Any, _: None = None) -> None:
+            number = (thread.block * turns + turn) * LANES + thread.lane
+            if count % (turns * LANES):
+                thread.when(number < count, lambda: work(thread, number, *buffers))
+            else:
+                work(thread, number, *buffers)
 
-    return launch_tree(name, math.ceil(count / LANES), body, operands, results)
+        take(0) if turns == 1 else thread.loop(turns, take, None)
+
+    return launch_tree(name, math.ceil(count / (turns * LANES)), body, operands, results)

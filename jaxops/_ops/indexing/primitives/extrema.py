@@ -35,7 +35,7 @@ def _result(
 
 def softmax_terms(data: Array, indices: Array, largest: Array, **params: Any) -> Array:
     """``exp(data - maximum)`` in the working dtype, and 0 with zero derivatives for padding."""
-    shift = slices.read_back(softmax_shift(largest), indices, data, np.inf, **params)
+    shift = softmax_shift(slices.read_back(largest, indices, data, np.inf, **params))
     return jnp.exp(jnp.where(shift == np.inf, -np.inf, data.astype(shift.dtype) - shift))
 
 

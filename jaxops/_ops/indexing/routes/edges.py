@@ -87,9 +87,7 @@ class _Sum:
 
 def _by_integer_sums(dtype: np.dtype, lookup: Lookup, shape: tuple) -> Callable[[Array], Array]:
     extents = lookup.extents(lookup.table_shape(shape))
-    return lambda terms: gpu_sums.reduced(
-        "sum", terms, lookup.positions, lambda x: x, extents, dtype
-    )[0]
+    return lambda terms: gpu_sums.reduced("sum", terms, lookup.positions, None, extents, dtype)[0]
 
 
 def _reduce_on_gpu(reduction: str, target: Target, x: Array, *rest: Array, **params: Any) -> Array:
@@ -130,11 +128,9 @@ def _reduce_on_gpu(reduction: str, target: Target, x: Array, *rest: Array, **par
             else runs.of_grouped(targets, problem.size)
         )
         return reduce_runs.reduce_runs(REDUCTIONS[reduction], terms, found, dtype)[0].reshape(shape)
-    rows = to_positions(targets, problem.size, "fill", wrap_negative=False)
-    if weighting != "weights":  # The sort can carry the sources, which saves the kernel a load.
-        rows = jnp.where((sources >= 0) & (sources < terms.table.shape[1]), rows, problem.size)
-        terms = terms._replace(order=sources, sources=None)
-    return gpu_sums.by_sorting(reduction, terms, rows, problem.size, dtype)[0].reshape(shape)
+    return gpu_sums.by_sorting(reduction, terms, targets, None, problem.size, dtype)[0].reshape(
+        shape
+    )
 
 
 def _load_obstacle(*tables: Array) -> str | None:

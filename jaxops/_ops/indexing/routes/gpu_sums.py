@@ -1,14 +1,16 @@
 """The ways to reduce updates into a table with GPU kernels, and which one suits each problem."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxops._kernels.gpu import integer_sums, reduce_runs, runs, sort
 from jaxops._kernels.gpu.access import Resolve
 from jaxops._kernels.gpu.reduce_runs import Terms
 from jaxops._math.dtypes import working_dtype
-from jaxops._math.indexing import Extents, table_rows
+from jaxops._math.indexing import Extents, position_dtype, to_positions
 from jaxops._math.reductions import REDUCTIONS
 from jaxops._ops.indexing.routes.xla_sums import NARROW
 
@@ -24,20 +26,36 @@ def obstacle(dtype: np.dtype, entries: int) -> str | None:
 
 
 def by_sorting(
-    reduction: str, terms: Terms, rows: Array, size: int, dtype: np.dtype, base: Array | None = None
+    reduction: str,
+    terms: Terms,
+    indices: Array,
+    row_of: sort.RowOf | None,
+    size: int,
+    dtype: np.dtype,
+    base: Array | None = None,
 ) -> list[Array]:
-    """Reduces entries in any order. `rows` is flat, with `size` for a dropped entry."""
+    """Reduces entries in any order. `indices` and `row_of` are as `sort.sort` takes them."""
     outer, _, width = terms.table.shape
     # The bounds of every row could take more memory than the table.
-    sparse = size > 4 * rows.size and outer * width * dtype.itemsize < 64 and reduction == "sum"
+    sparse = size > 4 * indices.size and outer * width * dtype.itemsize < 64 and reduction == "sum"
     if sparse and base is None:
         base = jnp.zeros((outer, size, width), dtype)
-    by_entry = base is not None and size > rows.size
-    rows, order = sort.sort(rows, size, terms.order)
-    found = (runs.by_entry if by_entry else runs.of_grouped)(rows, size)
-    return reduce_runs.reduce_runs(
-        REDUCTIONS[reduction], terms._replace(order=order), found, dtype, base
-    )
+    # Without weights the sort carries the sources, which saves a pass.
+    carried = terms.sources if terms.weights is None else None
+    rows, order = sort.sort(indices, row_of, size, carried)
+    if terms.sources is None:
+        terms = terms._replace(order=order)
+    elif terms.weights is None:
+        terms = terms._replace(sources=order)
+    else:
+        sources, weights = (
+            x.at[order].get(mode="clip", wrap_negative_indices=False)
+            for x in (terms.sources, terms.weights)
+        )
+        terms = terms._replace(sources=sources, weights=weights)
+    by_entry = base is not None and size > indices.size
+    found = (runs.by_entry if by_entry else runs.of_sorted)(rows, size)
+    return reduce_runs.reduce_runs(REDUCTIONS[reduction], terms, found, dtype, base)
 
 
 def takes_integer_sums(dtype: np.dtype, extents: Extents, in_place: bool = False) -> bool:
@@ -50,45 +68,53 @@ def takes_integer_sums(dtype: np.dtype, extents: Extents, in_place: bool = False
     return dense and extents.width <= NARROW
 
 
+def _row_of(resolve: Resolve, extents: Extents, index: Array, entry: Array) -> Array:
+    batch, _, size, count, _ = extents
+    position = resolve(index)
+    if batch == 1:
+        return position
+    dtype = position_dtype(batch * size)
+    row = position.astype(dtype) + (entry // count).astype(dtype) * size
+    return jnp.where(position < size, row, batch * size)
+
+
 def reduced(
     reduction: str,
     updates: Array,
     indices: Array,
-    resolve: Resolve,
+    resolve: Resolve | None,
     extents: Extents,
     dtype: np.dtype,
-    grouped: Array | None = None,
+    grouped: bool = False,
     base: Array | None = None,
 ) -> list[Array]:
     """The ``(batch, outer, size, width)`` tables of a reduction.
 
-    `grouped` has the flat row of each update, if the caller says that equal rows are neighbours.
+    `resolve` is None if the indices are positions already, except that any number outside the table
+    drops an update. `grouped` is the promise that equal positions are neighbours.
     """
     batch, outer, size, count, width = extents
-    is_float32 = working_dtype(dtype) == np.float32
-    if (
-        reduction == "sum"
-        and grouped is None
-        and is_float32
-        and takes_integer_sums(updates.dtype, extents, base is not None)
-    ):
-        table = integer_sums.summed(
-            updates, indices, resolve, extents, dtype if base is None else working_dtype(dtype)
-        )
+    are_rows = resolve is None and batch == 1
+    resolve = resolve or functools.partial(
+        to_positions, size=size, mode="fill", wrap_negative=False
+    )
+    in_float32 = reduction == "sum" and working_dtype(dtype) == np.float32
+    if in_float32 and not grouped and takes_integer_sums(updates.dtype, extents, base is not None):
+        rounded = dtype if base is None else working_dtype(dtype)
+        table = integer_sums.summed(updates, indices, resolve, extents, rounded)
         table = table.reshape(batch, outer, size, width)
         return [table if base is None else (table + base.reshape(table.shape)).astype(dtype)]
 
     def outer_first(x: Array, length: int) -> Array:
         return x.reshape(batch, outer, length, width).swapaxes(0, 1).reshape(outer, -1, width)
 
-    terms, base = (
-        Terms(outer_first(updates, count)),
-        None if base is None else outer_first(base, size),
-    )
-    if grouped is not None and size <= 4 * count:
-        found = runs.of_grouped(grouped, batch * size)
+    terms, indices = Terms(outer_first(updates, count)), indices.reshape(-1)
+    base = None if base is None else outer_first(base, size)
+    row_of = None if are_rows else functools.partial(_row_of, resolve, extents)
+    if grouped and size <= 4 * count:
+        rows = row_of(indices, lax.iota(np.uint32, indices.size)) if row_of else indices
+        found = runs.of_grouped(rows, batch * size)
         tables = reduce_runs.reduce_runs(REDUCTIONS[reduction], terms, found, dtype, base)
     else:
-        rows = table_rows(resolve(indices), extents)
-        tables = by_sorting(reduction, terms, rows, batch * size, dtype, base)
+        tables = by_sorting(reduction, terms, indices, row_of, batch * size, dtype, base)
     return [table.reshape(outer, batch, size, width).swapaxes(0, 1) for table in tables]

@@ -10,7 +10,7 @@ from jaxops._core.lowering import Kernel, Routes
 from jaxops._core.target import Target
 from jaxops._kernels.tpu import scatter_add as tpu
 from jaxops._math.dtypes import working_dtype
-from jaxops._math.indexing import Extents, table_rows, table_shape
+from jaxops._math.indexing import Extents, table_shape
 from jaxops._math.reductions import REDUCTIONS, softmax_shift
 from jaxops._ops.indexing.routes import gpu_sums, xla_sums
 from jaxops._ops.indexing.routes.gather import for_kernel, lookup_of
@@ -60,13 +60,12 @@ def _on_gpu(
     if extents.size == 0:
         return [jnp.zeros(shape, dtype) for _ in REDUCTIONS[reduction].identity(dtype)]
     loadable, resolve = for_kernel(indices, **params)
-    grouped = None
-    if _promises(**params).grouped:
-        # The kernels drop any number outside the table, so segment ids need no pass of their own.
-        as_given = params["mode"] == "fill" and not params.get("wrap_negative_indices", True)
-        direct = as_given and extents.batch == 1
-        grouped = loadable.reshape(-1) if direct else table_rows(resolve(loadable), extents)
-    tables = gpu_sums.reduced(reduction, updates, loadable, resolve, extents, dtype, grouped, base)
+    # The kernels drop any number outside the table, so segment ids need no pass of their own.
+    as_given = params["mode"] == "fill" and not params.get("wrap_negative_indices", True)
+    grouped = _promises(**params).grouped
+    tables = gpu_sums.reduced(
+        reduction, updates, loadable, None if as_given else resolve, extents, dtype, grouped, base
+    )
     return [table.reshape(shape) for table in tables]
 
 
