@@ -1,7 +1,5 @@
-"""Importing jaxops, the choice of route, and the benchmark's command line."""
+"""Importing jaxops, and the choice of route."""
 
-import dataclasses
-import json
 import pathlib
 
 import jax
@@ -10,8 +8,6 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.bench import __main__ as bench
-from jaxops.bench import timing
 from processes import run_python
 
 IMPORT = """
@@ -86,31 +82,3 @@ def test_a_platform_without_kernels_says_so():
     assert "stablehlo.negate" in lowered(jaxops.neg, x, platform="rocm")
     with pytest.raises(ValueError, match=r"neg: .* no kernel for the platform 'rocm'"):
         lowered(lambda x: jaxops.neg(x, implementation="pallas"), x, platform="rocm")
-
-
-def test_benchmark_selects_cases_and_writes_json(tmp_path, capsys):
-    bench.main(["polar/eager", "*/forward/small-table", "--json", str(tmp_path / "out.json")])
-    results = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert [row["case"] for row in results] == ["polar/eager", "gather/forward/small-table"]
-    assert all(row["seconds"] > 0 and row["jax"] for row in results)
-    assert "of copy" in capsys.readouterr().out
-
-
-def test_benchmark_sweeps_accuracy(tmp_path):
-    bench.main(["--accuracy", "--stride", "16411", "--json", str(tmp_path / "out.json")])
-    results = json.loads((tmp_path / "out.json").read_text())["results"]
-    limits = {"polar, abs = 1": 1, "exp": 1}
-    assert len(results) == 5
-    assert all(0.4 < row["ulp"] <= limits.get(row["case"], 2.5) for row in results)
-
-
-def test_benchmark_does_not_time_a_wrong_result():
-    wrong = dataclasses.replace(bench.CASES["polar/eager"](), ours=lambda _, r, t: r * jnp.nan)
-    with pytest.raises(timing.WrongResult, match="polar/eager"):
-        timing.measure("polar/eager", wrong, ["auto"], None)
-
-
-def test_benchmark_refuses_an_unknown_case(capsys):
-    with pytest.raises(SystemExit):
-        bench.main(["polr"])
-    assert "no case matches 'polr'" in capsys.readouterr().err

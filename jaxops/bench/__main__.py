@@ -16,10 +16,12 @@ from typing import Any
 
 import jax
 
-from jaxops.bench import accuracy, elementwise_cases, gather_cases, polar_cases, report, timing, tpu
+from jaxops.bench import accuracy, elementwise_cases, polar_cases, report, timing, tpu
+from jaxops.bench.indexing import cases as indexing_cases
+from jaxops.bench.indexing import sweep
 from jaxops.bench.workload import on_cpu
 
-CASES = polar_cases.CASES | elementwise_cases.CASES | gather_cases.CASES
+CASES = polar_cases.CASES | elementwise_cases.CASES | indexing_cases.CASES
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--accuracy", action="store_true", help="sweep every float32 for the worst error instead")
+    mode("--sweep", action="store_true", help="time the indexing ops on many shapes instead")
     mode(
         "--tpu-estimates",
         choices=tpu.GENERATIONS,
@@ -79,9 +82,21 @@ def _time(names: Sequence[str], args: argparse.Namespace) -> Iterable[dict[str, 
         for measurement in timing.measure(name, CASES[name](), args.implementation, torch):
             _show(report.row(measurement))
             yield dataclasses.asdict(measurement)
+        for form, reason in measurement.torch_refusals.items():
+            _show(f"  torch refused {form}: {reason}")
 
 
 def _sweep(names: Sequence[str], args: argparse.Namespace) -> Iterable[dict[str, Any]]:
+    _show(report.SWEEP_HEADER)
+    points = []
+    for point in sweep.measure(names, args.implementation, _show):
+        _show(report.sweep_row(point))
+        points.append(point)
+        yield dataclasses.asdict(point)
+    _show(report.worst(points))
+
+
+def _accuracy(names: Sequence[str], args: argparse.Namespace) -> Iterable[dict[str, Any]]:
     for name in names:
         for route in ["xla"] if name == "to_polar" else args.implementation:
             for done, worst in accuracy.sweep(name, route, args.stride):  # noqa: B007
@@ -95,7 +110,7 @@ def _sweep(names: Sequence[str], args: argparse.Namespace) -> Iterable[dict[str,
 def _estimate(names: Sequence[str], args: argparse.Namespace) -> Iterable[dict[str, Any]]:
     device = tpu.device(args.tpu_estimates)
     _show(f"Cycles that the compiler estimates for TPU {args.tpu_estimates}. Nothing is run.")
-    _show(f"{'case':<34}{'jaxops':>12}{'JAX':>12}")
+    _show(f"{'case':<42}{'jaxops':>12}{'JAX':>12}")
     for number, name in enumerate(names, 1):
         _progress(f"[{number}/{len(names)}] {name}")
         work = CASES[name]()
@@ -103,7 +118,7 @@ def _estimate(names: Sequence[str], args: argparse.Namespace) -> Iterable[dict[s
         ours = tpu.estimated_cycles(functools.partial(work.ours, "xla"), specs, device)
         forms = [tpu.estimated_cycles(form, specs, device) for form in work.jax_forms.values()]
         plain = min(filter(None, forms), default=None)
-        _show(f"{name:<34}{ours or '-':>12}{plain or '-':>12}")
+        _show(f"{name:<42}{ours or '-':>12}{plain or '-':>12}")
         yield {"case": name, "estimated_cycles": ours, "jax_estimated_cycles": plain}
 
 
@@ -111,7 +126,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     args = parser.parse_args(argv)
     args.implementation = args.implementation or ["auto"]
-    known = list(accuracy.SWEEPS if args.accuracy else CASES)
+    known = list(accuracy.SWEEPS if args.accuracy else sweep.POINTS if args.sweep else CASES)
     matches = {p: fnmatch.filter(known, p) + fnmatch.filter(known, f"{p}/*") for p in args.cases}
     for pattern, found in matches.items():
         if not found:
@@ -132,7 +147,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         f"{os.cpu_count()} {platform.machine()} cores" if on_cpu() else jax.devices()[0].device_kind
     )
     _show(f"{device}, JAX {jax.__version__}")
-    run = _sweep if args.accuracy else _estimate if args.tpu_estimates else _time
+    modes = {_accuracy: args.accuracy, _sweep: args.sweep, _estimate: args.tpu_estimates}
+    run = next((mode for mode, is_chosen in modes.items() if is_chosen), _time)
     results: list[dict[str, Any]] = []
     try:
         for result in run(names, args):

@@ -9,16 +9,13 @@ import numpy as np
 from jax import lax
 
 import jaxops
+from jaxops.bench.data import host, relative_error, sample, uniform
 from jaxops.bench.workload import (
     Cases,
     Workload,
     backward,
     elements,
-    host,
-    relative_error,
-    sample,
     torch_forward,
-    uniform,
 )
 
 

@@ -9,18 +9,15 @@ import numpy as np
 from jax import lax
 
 import jaxops
+from jaxops.bench.data import host, relative_error, sample, uniform
 from jaxops.bench.workload import (
     Cases,
     Workload,
     backward,
     elements,
-    host,
     on_cpu,
-    relative_error,
-    sample,
     torch_backward,
     torch_forward,
-    uniform,
 )
 
 JAX_FORMS = {

@@ -1,10 +1,11 @@
 """The benchmark's table."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from jaxops.bench.indexing.sweep import Point
 from jaxops.bench.timing import Measurement
 
-_LINE = "{:<34}{:<8}{:>10}{:>8}{:>9}{:>10}{:>9}{:>10}{:>10}{:>9}"
+_LINE = "{:<42}{:<8}{:>10}{:>8}{:>9}{:>10}{:>9}{:>10}{:>10}{:>9}"
 HEADER = _LINE.format(
     "case", "route", "µs", "GB/s", "of copy", "JAX µs", "vs JAX", "torch µs", "vs torch", "temp MB"
 )
@@ -27,3 +28,30 @@ def row(m: Measurement) -> str:
         *_peer(m.torch.values(), m.seconds),
         "-" if m.temporary_bytes is None else f"{m.temporary_bytes / 1e6:.1f}",
     )
+
+
+_SWEEP_LINE = "{:<68}{:>9} {:<8}{:<7}{:>10}{:>10}{:>9}"
+SWEEP_HEADER = _SWEEP_LINE.format("case", "rows", "route", "order", "µs", "JAX µs", "vs JAX")
+_WORST_SHOWN = 15
+
+
+def sweep_row(point: Point) -> str:
+    return _SWEEP_LINE.format(
+        point.case,
+        point.rows,
+        point.implementation,
+        "fixed" if point.deterministic else "any",
+        f"{point.seconds * 1e6:.1f}",
+        *_peer(point.jax.values(), point.seconds),
+    )
+
+
+def worst(points: Sequence[Point]) -> str:
+    """The points that are furthest behind plain JAX, for each route and each kind of order."""
+    lines = []
+    for key in dict.fromkeys((p.implementation, p.deterministic) for p in points):
+        own = [p for p in points if (p.implementation, p.deterministic) == key]
+        own.sort(key=lambda p: min(p.jax.values()) / p.seconds)
+        lines += ["", f"The worst of {len(own)} points for {key[0]}, deterministic={key[1]}:"]
+        lines += map(sweep_row, own[:_WORST_SHOWN])
+    return "\n".join(lines)

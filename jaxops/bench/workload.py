@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
 TorchForm = Callable[..., Callable[[], Any]]
 """``form(torch, *tensors)`` prepares a call and returns it."""
@@ -26,6 +25,7 @@ class Workload:
         routed: whether the op takes `implementation`.
         eager: whether to time the calls without `jax.jit`.
         alone: the op to time through `jaxops.plan`, as a whole program, in place of `ours`.
+        donated: whether each call is given its first operand to overwrite, and returns it.
     """
 
     operands: tuple[Any, ...]
@@ -38,6 +38,7 @@ class Workload:
     routed: bool = True
     eager: bool = False
     alone: str | None = None
+    donated: bool = False
 
 
 Cases = dict[str, Callable[[], Workload]]
@@ -50,27 +51,6 @@ def on_cpu() -> bool:
 def elements() -> int:
     """The size of an elementwise problem on this device."""
     return 2**20 if on_cpu() else 2**26
-
-
-def uniform(seed: int, shape: Any, limit: float, dtype: Any = np.float32) -> jax.Array:
-    """Random values between ``-limit`` and `limit`."""
-    return jax.random.uniform(jax.random.key(seed), shape, np.float32, -limit, limit).astype(dtype)
-
-
-def host(x: Any) -> np.ndarray:
-    """`x` in NumPy, in double precision."""
-    x = np.asarray(x)
-    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
-
-
-def sample(x: jax.Array) -> np.ndarray:
-    """About 2**16 elements, spread over the whole of `x`."""
-    return host(x.reshape(-1)[:: x.size // 2**16 | 1])
-
-
-def relative_error(actual: Any, expected: Any) -> float:
-    """The largest error, over the largest expected value. NaN if any value is."""
-    return float(np.max(np.abs(np.subtract(actual, expected))) / np.max(np.abs(expected)))
 
 
 def backward(function: Callable[..., Any], count: int) -> Callable[..., Any]:

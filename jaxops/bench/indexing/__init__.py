@@ -1,0 +1,1 @@
+"""The benchmark of the indexing ops: their tasks, the named cases and the sweep."""
