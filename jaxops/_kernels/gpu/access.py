@@ -25,8 +25,10 @@ def load_run(buffer: Buffer, offset: Any, count: int, dtype: np.dtype) -> list[A
     ]
 
 
-def store_run(buffer: Buffer, offset: Any, values: Sequence[Array], dtype: np.dtype) -> None:
+def store_run(
+    buffer: Buffer, offset: Any, values: Sequence[Array], dtype: np.dtype, streaming: bool = False
+) -> None:
     """The inverse of `load_run`."""
     step = VECTOR_BYTES // dtype.itemsize
     for k in range(0, len(values), step):
-        buffer.store(offset + k if k else offset, values[k : k + step])
+        buffer.store(offset + k if k else offset, values[k : k + step], streaming)

@@ -30,14 +30,17 @@ _IN_FLIGHT = 32
 """Elements that a thread loads before it uses the first. More would cost it resident neighbours."""
 _UNROLL = 4
 """The most terms that it loads at once, from runs of any length."""
-_SHORT_RUN_VECTORS = 4
-"""Vectors of a row that a thread takes when most runs have an entry or two."""
-_LONG_RUN_VECTORS = 2
-_PIECE_VECTORS = 1
 _TURNS = 4
-_SHORT_IN_FLIGHT = 32
-_SPANS = {0: 32, 2**28: 64, 2**30: 128}
-"""The span of the first level, from these many bytes of terms."""
+"""Rows, or parts of rows, that a thread takes in turn if runs are short. All but the first find
+their indices in the cache, which took the gradient of bags in bfloat16 from 321 to 248 µs."""
+_TURNS_FROM = 2**23
+"""With fewer threads than this, the few that have crowded rows would finish long after the rest."""
+_STREAMING_FROM = 2**26
+"""A result of this many bytes would push out of the cache the rows that are read many times."""
+_LEVEL_BYTES = 2**24
+"""The memory that the levels may take, if the indices and the result take less."""
+_MASKED = False
+_W4 = 512
 
 LONGEST_EQUAL_RUN = 128
 """Runs of equal lengths have no levels, so they must be short."""
@@ -117,9 +120,14 @@ class _Tiling(NamedTuple):
                 run()
 
 
-def _level_shifts(length: int, row_bytes: int) -> list[int]:
-    """The base-2 logarithm of the span of each level."""
-    span = max(span for least, span in _SPANS.items() if length * row_bytes >= least)
+def _level_shifts(length: int, row_bytes: int, rows: int) -> list[int]:
+    """The base-2 logarithm of the span of each level, for rows of this size in the working dtype."""
+    # A short span gives a small problem more threads, and a long one a large problem fewer idle ones.
+    span = 32 if length * row_bytes < 2**27 else 64
+    while span < 256 and length // span * row_bytes > max(
+        _LEVEL_BYTES, 8 * length, rows * row_bytes
+    ):
+        span *= 2
     if length <= 2 * span:
         return []
     first, rest = span.bit_length() - 1, math.log2(length / span)
@@ -138,13 +146,12 @@ class _Reducer:
         self.reduction, self.terms, self.runs = reduction, terms, runs
         self.outer, self.source_rows, width = terms.table.shape
         self.width = width * (1 + is_complex(terms.table))
-        self.in_flight = _IN_FLIGHT
         self.heads = 1 if terms.weights is None else terms.weights.shape[1]
         self.source = real_view(terms.table.dtype)
         self.working = working_dtype(real_view(dtype))
         self.identity = reduction.identity(self.working)
-        row_bytes = self.outer * self.width * self.source.itemsize
-        self.shifts = [] if runs.rows is None else _level_shifts(runs.length, row_bytes)
+        row_bytes = self.outer * self.width * self.working.itemsize
+        self.shifts = [] if runs.rows is None else _level_shifts(runs.length, row_bytes, runs.size)
         # The levels lie one after another in one array, for each part of the state.
         *self.first_slots, self.slots = itertools.accumulate(
             (runs.length >> shift for shift in self.shifts), initial=0
@@ -163,13 +170,29 @@ class _Reducer:
     ) -> Any:
         """Merges `count` consecutive entries or pieces into the states, in order."""
         known = isinstance(count, int)
-        unroll = max(1, min(self.in_flight // len(states), 2 * _UNROLL if known else _UNROLL))
+        unroll = max(1, min(_IN_FLIGHT // len(states), 2 * _UNROLL if known else _UNROLL))
 
         def step(start: Array, terms: int, i: Array, states: list[State]) -> list[State]:
             at = start + i * terms
             loaded = [read(at + k if k else at) for k in range(terms)]
             return [self.reduction.merge(state, others) for state, *others in zip(states, *loaded)]
 
+        def last(i: Array, states: list[State]) -> list[State]:
+            at = first + i * unroll
+            loaded = [read(at)] + [
+                [
+                    tuple(
+                        jax.lax.select(i * unroll + k < count, x, jnp.asarray(e))
+                        for x, e in zip(state, self.identity)
+                    )
+                    for state in read(jnp.minimum(at + k, first + count - 1))
+                ]
+                for k in range(1, unroll)
+            ]
+            return [self.reduction.merge(state, others) for state, *others in zip(states, *loaded)]
+
+        if _MASKED and not known:
+            return thread.loop((count + (unroll - 1)) // unroll, last, states)
         if not known or count >= unroll:
             states = thread.loop(count // unroll, functools.partial(step, first, unroll), states)
         if unroll == 1 or (known and count % unroll == 0):
@@ -244,7 +267,7 @@ class _Reducer:
         span, slots, tiling = (
             1 << shift,
             self.runs.length >> shift,
-            self._tiling(1 if level else _PIECE_VECTORS),
+            self._tiling(1),
         )
 
         def work(thread: Thread, number: Array, operands: Any, *levels: Buffer) -> None:
@@ -305,9 +328,11 @@ class _Reducer:
         tasks, stored = self.runs.tasks, real_view(dtype)
         # A small table needs all the threads that it can get.
         is_large = self.outer * tasks * self.width >= 2**22
-        short = is_large and self.runs.length < 3 * tasks
-        tiling = self._tiling(_SHORT_RUN_VECTORS if short else _LONG_RUN_VECTORS if is_large else 1)
-        self.in_flight = _SHORT_IN_FLIGHT if short else _IN_FLIGHT
+        short = self.runs.length < 3 * tasks
+        row_bytes = self.width * self.source.itemsize
+        tiling = self._tiling((4 if short and row_bytes <= _W4 else 2) if is_large else 1)
+        gathers = self.runs.length > self.source_rows
+        streaming = gathers and self.outer * tasks * self.width * stored.itemsize >= _STREAMING_FROM
 
         def work(thread: Thread, number: Array, operands: Any, *tables: Buffer) -> None:
             terms, runs, levels = operands
@@ -331,7 +356,7 @@ class _Reducer:
                         olds = load_run(tables[0], at + column, tiling.vector, stored)
                         results = [(x + old.astype(x.dtype),) for (x,), old in zip(results, olds)]
                     for table, values in zip(tables, zip(*results)):
-                        store_run(table, at + column, values, stored)
+                        store_run(table, at + column, values, stored, streaming)
 
                 tiling.each_inside(thread, columns, store)
 
@@ -348,7 +373,7 @@ class _Reducer:
             work,
             (self.terms, self.runs, levels),
             results,
-            _TURNS if short else 1,
+            _TURNS if short and threads >= _TURNS_FROM else 1,
         )
 
 

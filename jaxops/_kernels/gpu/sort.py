@@ -6,6 +6,7 @@ but XLA's takes a dozen launches, which is what counts for short arrays.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from jaxops._math.reductions import pairwise
 _LONGEST = 2**18
 """Longer arrays go to XLA's sort."""
 _TILE = 1024
-"""The most keys in a tile of the first pass. One block sorts them."""
+"""The most keys in a tile of the first pass."""
 _FIRST_PASS_STEPS = 2**25
 """The most comparisons of the first pass, unless a tile has only `LANES` keys. They take 5 µs."""
 _WAYS = 8
@@ -40,17 +41,23 @@ def count_below(
 ) -> list[Array]:
     """For each ``(first, bound)``, how many keys of the sorted run from `first` are below `bound`.
 
-    `run` is a power of two. A run may reach past `length`, or lie wholly beyond it.
+    `run` is a power of two. A run may reach past `length`, or lie wholly beyond it. With more
+    than two searches, no key may be negative.
     """
 
     def step(i: Array, ends: list[Array]) -> list[Array]:
         stride = jnp.maximum((run // 2) >> i, 1)
-        result = []
-        for end, (_, bound) in zip(ends, searches):
-            ahead = end + stride
-            below = keys.load(jnp.minimum(ahead, length) - 1)[0] < bound
-            result.append(jnp.where(below & (ahead <= length), ahead, end))
-        return result
+        aheads = [end + stride for end in ends]
+        found = [keys.load(jnp.minimum(ahead, length) - 1)[0] for ahead in aheads]
+        if len(found) > 2:
+            # To save registers, ptxas would wait for each load before it starts the next. So each
+            # key is made to depend on all of them, through a sign bit that none has.
+            sign = pairwise(operator.or_, found) >> (8 * found[0].dtype.itemsize - 1)
+            found = [key | sign for key in found]
+        return [
+            jnp.where((key < bound) & (ahead <= length), ahead, end)
+            for key, (_, bound), ahead, end in zip(found, searches, aheads, ends)
+        ]
 
     firsts = [first for first, _ in searches]
     return [end - first for end, first in zip(thread.loop(run.bit_length(), step, firsts), firsts)]
@@ -63,12 +70,16 @@ def _sort_tiles(
     vector = VECTOR_BYTES // dtype.itemsize
 
     def body(thread: Thread, operands: Any, rows: Buffer, carried: Buffer, keys: Buffer) -> None:
-        first, lane = thread.block * tile, thread.lane
-        entry = jnp.minimum(first + lane, length - 1)
-        own = row_of(operands[0].load(entry)[0], entry).astype(dtype)
-        key = jnp.where(first + lane < length, own, size)
-        keys.store(lane, [key])
+        # Each block holds the whole tile, and places `LANES` of its keys.
+        entry = thread.block * LANES + thread.lane
+        first, lane = entry - entry % tile, entry % tile
+        for k in range(0, tile, LANES):
+            at = first + k + thread.lane
+            known = jnp.minimum(at, length - 1)
+            row = row_of(operands[0].load(known)[0], known).astype(dtype)
+            keys.store(thread.lane + k, [jnp.where(at < length, row, size)])
         thread.barrier()
+        [key] = keys.load(lane)
 
         def count(start: Array, is_before: Callable[[int, Array], Array]) -> Array:
             before = [is_before(k, x) for k, x in enumerate(keys.load(start, vector))]
@@ -88,12 +99,12 @@ def _sort_tiles(
             rows.store(place, [key])
             carried.store(place, operands[1].load(entry) if operands[1] else [entry])
 
-        thread.when(first + lane < length, move)
+        thread.when(entry < length, move)
 
     dtypes = dtype, np.int32 if payload is None else payload.dtype
     results = [jax.ShapeDtypeStruct((length,), dtype) for dtype in dtypes]
-    shared, blocks = [jax.ShapeDtypeStruct((tile,), dtype)], math.ceil(length / tile)
-    return launch_tree("sort_tiles", blocks, body, (indices, payload), results, shared, tile)
+    shared, blocks = [jax.ShapeDtypeStruct((tile,), dtype)], math.ceil(length / LANES)
+    return launch_tree("sort_tiles", blocks, body, (indices, payload), results, shared)
 
 
 def _merge(run: int, ways: int, *arrays: Array) -> list[Array]:

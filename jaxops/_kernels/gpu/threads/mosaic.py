@@ -15,7 +15,14 @@ from jax.extend.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import gpu, llvm
 
 from jaxops._core.compat import READ_ONLY_REF
-from jaxops._kernels.gpu.threads.program import LANES, WARP, Carry, Program, register_dtype
+from jaxops._kernels.gpu.threads.program import (
+    LANES,
+    VECTOR_BYTES,
+    WARP,
+    Carry,
+    Program,
+    register_dtype,
+)
 
 # Mosaic holds a scalar as one register in each thread. It expects the threads to agree on it, but
 # only its automatic barriers rely on that, and we turn those off.
@@ -32,6 +39,18 @@ def _wrap(register: Any, dtype: Any) -> Any:
 
 def _address(offset: Any) -> list[Any]:
     return [arith.index_castui(ir.IndexType.get(), offset.registers.item())]
+
+
+def _pointer(ref: Any, offset: Any) -> Any:
+    at = arith.index_castui(ir.IntegerType.get_signless(64), *_address(offset))
+    return mgpu.utils.getelementptr(mgpu.utils.memref_ptr(ref), [at], ref.type.element_type)
+
+
+def _store_streaming(packed: Any, pointer: Any) -> None:
+    words = llvm.bitcast(ir.VectorType.get((4,), ir.IntegerType.get_signless(32)), packed)
+    operands = [pointer, *(vector.extract(words, [], [i]) for i in range(4))]
+    text, void = "st.global.cs.v4.b32 [$0], {$1, $2, $3, $4};", ir.Type.parse("!llvm.void")
+    llvm.inline_asm(void, operands, text, "l,r,r,r,r", has_side_effects=True)
 
 
 class _Buffer:
@@ -56,12 +75,15 @@ class _Buffer:
 
         return [x.astype(register_dtype(dtype)) for x in load(self._ref, self._offset(offset))]
 
-    def store(self, offset: Any, values: Sequence[Array]) -> None:
+    def store(self, offset: Any, values: Sequence[Array], streaming: bool = False) -> None:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[_SCALAR] * (1 + len(values))))
         def store(_: Any, ref: Any, offset: Any, *values: Any) -> None:
             kind = ir.VectorType.get((len(values),), ref.type.element_type)
             packed = vector.from_elements(kind, [value.registers.item() for value in values])
-            vector.store(packed, ref, _address(offset))
+            if streaming and len(values) * self._ref.dtype.itemsize == VECTOR_BYTES:
+                _store_streaming(packed, _pointer(ref, offset))
+            else:
+                vector.store(packed, ref, _address(offset))
 
         store(self._ref, self._offset(offset), *(x.astype(self._ref.dtype) for x in values))
 
@@ -72,10 +94,7 @@ class _Buffer:
             arg_types=(plgpu.RefType(), _SCALAR, _SCALAR), return_type=_scalar_type(dtype)
         )
         def atomic(_: Any, ref: Any, offset: Any, value: Any) -> Any:
-            at = arith.index_castui(ir.IntegerType.get_signless(64), *_address(offset))
-            pointer = mgpu.utils.getelementptr(
-                mgpu.utils.memref_ptr(ref), [at], ref.type.element_type
-            )
+            pointer = _pointer(ref, offset)
             order = llvm.AtomicOrdering.monotonic
             old = llvm.atomicrmw(
                 operation, pointer, value.registers.item(), order, syncscope="device"

@@ -35,7 +35,8 @@ class Buffer(Protocol):
 
     def load(self, offset: Any, width: int = 1) -> list[Array]: ...
 
-    def store(self, offset: Any, values: Sequence[Array]) -> None: ...
+    def store(self, offset: Any, values: Sequence[Array], streaming: bool = False) -> None:
+        """`streaming` asks the cache to give up these bytes of a result before any others."""
 
     def atomic_add(self, offset: Any, value: Array) -> Array:
         """Adds to an integer of 32 or 64 bits, which wraps, and gives its value from before."""

@@ -111,9 +111,14 @@ def _reduce_on_gpu(reduction: str, target: Target, x: Array, *rest: Array, **par
     sources, targets = map(problem.without_outer, rest[:2])
     if problem.equal_runs:
         sources = jnp.where(targets == 0, sources, -1)
+    # In the gradient of bags, each edge reads the one row of its bag. The sort then drops whatever
+    # must be dropped, and the kernel need not check.
+    one_source = not problem.grouped and sources.shape[-1] == problem.source[-1] == 1
+    if one_source:
+        targets = jnp.where(sources == 0, targets, -1)
     sources = _flat_rows(sources, problem.edges, problem.source)
     targets = _flat_rows(targets, problem.edges, problem.target)
-    terms = Terms(problem.rows(x), sources=sources)
+    terms = Terms(problem.rows(x), **{"order" if one_source else "sources": sources})
     if weighting == "weights":
         weights = jnp.broadcast_to(
             problem.without_outer(rest[2]), (*problem.edges, *rest[2].shape[len(table) :])

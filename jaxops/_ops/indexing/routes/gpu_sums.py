@@ -41,18 +41,16 @@ def by_sorting(
     if sparse and base is None:
         base = jnp.zeros((outer, size, width), dtype)
     # Without weights the sort carries the sources, which saves a pass.
-    carried = terms.sources if terms.weights is None else None
-    rows, order = sort.sort(indices, row_of, size, carried)
-    if terms.sources is None:
-        terms = terms._replace(order=order)
-    elif terms.weights is None:
-        terms = terms._replace(sources=order)
-    else:
-        sources, weights = (
+    field = "order" if terms.sources is None else "sources"
+    listed = getattr(terms, field)
+    rows, order = sort.sort(indices, row_of, size, listed if terms.weights is None else None)
+    if terms.weights is not None:
+        order, weights = (
             x.at[order].get(mode="clip", wrap_negative_indices=False)
-            for x in (terms.sources, terms.weights)
+            for x in (listed, terms.weights)
         )
-        terms = terms._replace(sources=sources, weights=weights)
+        terms = terms._replace(weights=weights)
+    terms = terms._replace(**{field: order})
     by_entry = base is not None and size > indices.size
     found = (runs.by_entry if by_entry else runs.of_sorted)(rows, size)
     return reduce_runs.reduce_runs(REDUCTIONS[reduction], terms, found, dtype, base)

@@ -79,7 +79,7 @@ class _Buffer:
         loaded = self._access("load", offset, int(width), [], width)
         return [x.astype(register_dtype(self.dtype)) for x in loaded]
 
-    def store(self, offset: Any, values: Sequence[Array]) -> None:
+    def store(self, offset: Any, values: Sequence[Array], streaming: bool = False) -> None:
         self._access("store", offset, len(values), values, 0)
 
     def atomic_add(self, offset: Any, value: Array) -> Array:
