@@ -30,11 +30,17 @@ _IN_FLIGHT = 32
 """Elements that a thread loads before it uses the first. More would cost it resident neighbours."""
 _UNROLL = 4
 """The most terms that it loads at once, from runs of any length."""
-_SHORT_RUN_VECTORS = 4
-"""Vectors of a row that a thread takes when most runs have an entry or two."""
-_LONG_RUN_VECTORS = 1
-_SPANS = {0: 32, 2**28: 64, 2**30: 128}
-"""The span of the first level, from these many bytes of terms."""
+_TURNS = 4
+"""Rows, or parts of rows, that a thread takes in turn if runs are short. All but the first find
+their indices in the cache, which took the gradient of bags in bfloat16 from 321 to 248 µs."""
+_TURNS_FROM = 2**23
+"""With fewer threads than this, the few that have crowded rows would finish long after the rest."""
+_STREAMING_FROM = 2**26
+"""A result of this many bytes would push out of the cache the rows that are read many times."""
+_LEVEL_BYTES = 2**24
+"""The memory that the levels may take, if the indices and the result take less."""
+_MASKED = False
+_W4 = 512
 
 LONGEST_EQUAL_RUN = 128
 """Runs of equal lengths have no levels, so they must be short."""
@@ -45,16 +51,16 @@ class Terms(NamedTuple):
 
     Attributes:
         table: ``(outer, rows, width)``. The outer slices share the entries.
-        order: for each entry, its place in `sources` and `weights`. By default, its own.
-        sources: the row of `table` to read, where any number outside it makes no term. By
-            default, the place itself.
-        weights: ``(places, heads)``, a real factor for each of that many equal parts of a row.
+        sources: the row of `table` for each entry, where any number outside it makes no term. By
+            default, the entry's own number.
+        order: in place of `sources`, rows that are known to be in the table.
+        weights: ``(entries, heads)``, a real factor for each of that many equal parts of a row.
         ties: arrays like `table` and like the result. A term counts only where the two are equal.
     """
 
     table: Any
-    order: Any = None
     sources: Any = None
+    order: Any = None
     weights: Any = None
     ties: Any = None
 
@@ -114,9 +120,14 @@ class _Tiling(NamedTuple):
                 run()
 
 
-def _level_shifts(length: int, row_bytes: int) -> list[int]:
-    """The base-2 logarithm of the span of each level."""
-    span = max(span for least, span in _SPANS.items() if length * row_bytes >= least)
+def _level_shifts(length: int, row_bytes: int, rows: int) -> list[int]:
+    """The base-2 logarithm of the span of each level, for rows of this size in the working dtype."""
+    # A short span gives a small problem more threads, and a long one a large problem fewer idle ones.
+    span = 32 if length * row_bytes < 2**27 else 64
+    while span < 256 and length // span * row_bytes > max(
+        _LEVEL_BYTES, 8 * length, rows * row_bytes
+    ):
+        span *= 2
     if length <= 2 * span:
         return []
     first, rest = span.bit_length() - 1, math.log2(length / span)
@@ -139,8 +150,8 @@ class _Reducer:
         self.source = real_view(terms.table.dtype)
         self.working = working_dtype(real_view(dtype))
         self.identity = reduction.identity(self.working)
-        row_bytes = self.outer * self.width * self.source.itemsize
-        self.shifts = [] if runs.rows is None else _level_shifts(runs.length, row_bytes)
+        row_bytes = self.outer * self.width * self.working.itemsize
+        self.shifts = [] if runs.rows is None else _level_shifts(runs.length, row_bytes, runs.size)
         # The levels lie one after another in one array, for each part of the state.
         *self.first_slots, self.slots = itertools.accumulate(
             (runs.length >> shift for shift in self.shifts), initial=0
@@ -166,6 +177,22 @@ class _Reducer:
             loaded = [read(at + k if k else at) for k in range(terms)]
             return [self.reduction.merge(state, others) for state, *others in zip(states, *loaded)]
 
+        def last(i: Array, states: list[State]) -> list[State]:
+            at = first + i * unroll
+            loaded = [read(at)] + [
+                [
+                    tuple(
+                        jax.lax.select(i * unroll + k < count, x, jnp.asarray(e))
+                        for x, e in zip(state, self.identity)
+                    )
+                    for state in read(jnp.minimum(at + k, first + count - 1))
+                ]
+                for k in range(1, unroll)
+            ]
+            return [self.reduction.merge(state, others) for state, *others in zip(states, *loaded)]
+
+        if _MASKED and not known:
+            return thread.loop((count + (unroll - 1)) // unroll, last, states)
         if not known or count >= unroll:
             states = thread.loop(count // unroll, functools.partial(step, first, unroll), states)
         if unroll == 1 or (known and count % unroll == 0):
@@ -190,8 +217,8 @@ class _Reducer:
         extremes = terms.ties and load_row(terms.ties[1], self.terms.ties[1], row)
 
         def read(entry: Array) -> list[State]:
-            place = load_offset(terms.order, entry) if terms.order else entry
-            source = load_offset(terms.sources, place) if terms.sources else place
+            listed = terms.sources or terms.order
+            source = load_offset(listed, entry) if listed else entry
             known = jnp.minimum(source, self.source_rows - 1) if terms.sources else source
             values = load_row(terms.table, self.terms.table, known)
             if terms.weights:
@@ -199,7 +226,7 @@ class _Reducer:
                     [c // (self.width // self.heads) for c in columns] if self.heads > 1 else [0]
                 )
                 weights = [
-                    terms.weights.load(place * self.heads + h)[0].astype(self.working)
+                    terms.weights.load(entry * self.heads + h)[0].astype(self.working)
                     for h in heads
                 ]
                 share = len(values) // len(weights)
@@ -237,7 +264,11 @@ class _Reducer:
     def _add_level(self, level: int, below: Sequence[Any]) -> list[Array]:
         """Fills the slots of this level that have a piece. The others stay unwritten."""
         shift, lower = self.shifts[level], self.shifts[level - 1] if level else 0
-        span, slots, tiling = 1 << shift, self.runs.length >> shift, self._tiling(1)
+        span, slots, tiling = (
+            1 << shift,
+            self.runs.length >> shift,
+            self._tiling(1),
+        )
 
         def work(thread: Thread, number: Array, operands: Any, *levels: Buffer) -> None:
             terms, runs = operands
@@ -296,8 +327,12 @@ class _Reducer:
             levels = self._add_level(level, levels or [slots] * len(self.identity))
         tasks, stored = self.runs.tasks, real_view(dtype)
         # A small table needs all the threads that it can get.
-        short = self.runs.length < 3 * tasks and self.outer * tasks * self.width >= 2**22
-        tiling = self._tiling(_SHORT_RUN_VECTORS if short else _LONG_RUN_VECTORS)
+        is_large = self.outer * tasks * self.width >= 2**22
+        short = self.runs.length < 3 * tasks
+        row_bytes = self.width * self.source.itemsize
+        tiling = self._tiling((4 if short and row_bytes <= _W4 else 2) if is_large else 1)
+        gathers = self.runs.length > self.source_rows
+        streaming = gathers and self.outer * tasks * self.width * stored.itemsize >= _STREAMING_FROM
 
         def work(thread: Thread, number: Array, operands: Any, *tables: Buffer) -> None:
             terms, runs, levels = operands
@@ -321,7 +356,7 @@ class _Reducer:
                         olds = load_run(tables[0], at + column, tiling.vector, stored)
                         results = [(x + old.astype(x.dtype),) for (x,), old in zip(results, olds)]
                     for table, values in zip(tables, zip(*results)):
-                        store_run(table, at + column, values, stored)
+                        store_run(table, at + column, values, stored, streaming)
 
                 tiling.each_inside(thread, columns, store)
 
@@ -332,7 +367,14 @@ class _Reducer:
             self.identity
         )
         threads = self.outer * tasks * tiling.across
-        return launch_each("reduce_runs", threads, work, (self.terms, self.runs, levels), results)
+        return launch_each(
+            "reduce_runs",
+            threads,
+            work,
+            (self.terms, self.runs, levels),
+            results,
+            _TURNS if short and threads >= _TURNS_FROM else 1,
+        )
 
 
 def reduce_runs(
