@@ -6,8 +6,8 @@ an update's place picks its slot, so that no regular pattern of indices fills on
 """
 
 from collections.abc import Callable
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
@@ -15,8 +15,8 @@ from jax import Array, export, lax
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import Lookup
 
-_SYMBOLIC_STAGES = 4
-"""The stages for a symbolic number of updates, which are enough for 2**25 in one row."""
+_SYMBOLIC_COUNT = 2**25
+"""A symbolic number of updates gets the stages that this many would."""
 
 
 def slot_terms(dtype: np.dtype) -> int:
@@ -39,10 +39,9 @@ def _scrambled(count: tuple) -> Array:
     return word
 
 
-def _stage(lookup: Lookup, terms: int) -> tuple[Lookup, Lookup, Lookup]:
+def _stage(lookup: Lookup, terms: int, room: Any) -> tuple[Lookup, Lookup, Lookup]:
     """The lookups of updates that go straight to their row, of the others, and of the slots."""
     scalars, positions = lookup.scalars, lookup.positions
-    room = jax.core.max_dim(lookup.count // terms, 1)
     counts = scalars.add(jnp.ones_like(positions), positions.dtype)
     slots = jnp.where(counts >= 2 * terms, counts // terms, 0)
     first = lax.cumsum(slots, slots.ndim - 1) - slots
@@ -59,9 +58,12 @@ def _stage(lookup: Lookup, terms: int) -> tuple[Lookup, Lookup, Lookup]:
 def summer(lookup: Lookup, terms: int) -> Callable[[Array], Array]:
     """Deals out the positions, and gives the function from updates to their table of sums."""
     stages: list[tuple[Lookup, Lookup]] = []
-    symbolic = export.is_symbolic_dim(lookup.count)
-    while len(stages) < _SYMBOLIC_STAGES if symbolic else lookup.count >= 2 * terms:
-        direct, crowded, lookup = _stage(lookup, terms)
+    count, share = lookup.count, terms
+    symbolic = export.is_symbolic_dim(count)
+    while (_SYMBOLIC_COUNT if symbolic else count) >= 2 * share:
+        # JAX takes minutes to compare nested symbolic quotients, so each is taken from `count`.
+        direct, crowded, lookup = _stage(lookup, terms, count // share + int(symbolic))
+        share *= terms
         stages.append((direct, crowded))
 
     def summed(updates: Array) -> Array:
