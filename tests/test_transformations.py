@@ -16,6 +16,7 @@ from targets import jaxops_equations
 from cases import (
     CASES,
     OPS,
+    RULE_CASES,
     Vary,
     assert_close,
     difference,
@@ -28,7 +29,7 @@ from cases import (
     widen,
 )
 
-every_case = over(CASES)
+every_case, every_rule = over(CASES), over(RULE_CASES)
 SHAPE = (2, 3)
 
 
@@ -49,14 +50,14 @@ def test_gradient(case, rng):
     assert_close(jax.jit(value_and_vjp(case))(*args), expected)
 
 
-@every_case
+@every_rule
 def test_eager_gradient_with_jit_disabled_and_nans_checked(case, rng):
     args, expected = problem(case, rng, SHAPE)
     with jax.disable_jit(), jax.debug_nans(True), jax.debug_infs(case.all_finite):
         assert_close(value_and_vjp(case)(*args), expected)
 
 
-@every_case
+@every_rule
 def test_strict_promotion(case, rng):
     args, expected = problem(case, rng, SHAPE)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -86,7 +87,7 @@ def test_scalar_empty_and_odd_shapes(case, rng, shape):
     assert actual == pytest.approx(expected, abs=2e-5 * max(1, np.prod(shape)) ** 0.5)
 
 
-@every_case
+@every_rule
 def test_strided_numpy_operands(case, rng):
     def strided(x):
         return np.repeat(x.T[..., ::-1], 2, axis=-1)[..., ::-2].T if x.ndim else x
@@ -127,7 +128,7 @@ def test_nested_vmap_with_none_axes(case, rng):
     assert_close(jax.jit(jax.vmap(jax.vmap(case, inner), outer))(*args), stacked(expected))
 
 
-@every_case
+@every_rule
 def test_vmap_over_the_cotangent_or_nothing(case, rng):
     (cotangent, *args), (value, gradients) = problem(case, rng, (2,))
     scaled = jax.vmap(
@@ -137,7 +138,7 @@ def test_vmap_over_the_cotangent_or_nothing(case, rng):
     assert_close(jax.jit(scaled)(jnp.array([1.0, -2.0])), expected)
 
 
-@every_case
+@every_rule
 def test_jvp_and_linearize(case, rng):
     function, oracle, args = case.smooth(*case.operands(rng, SHAPE))
     directions = draw_like(rng, args)
@@ -151,7 +152,7 @@ def test_jvp_and_linearize(case, rng):
     assert_close(both(args, directions), [difference(oracle, args, directions)] * 2)
 
 
-@every_case
+@every_rule
 def test_derivative_in_one_operand_alone(case, rng):
     """The other tangents are then symbolic zeros."""
     (cotangent, *args), (_, expected) = problem(case, rng, SHAPE)
@@ -165,7 +166,7 @@ def test_derivative_in_one_operand_alone(case, rng):
     )
 
 
-@every_case
+@every_rule
 def test_hessian(case, rng):
     """Of a loss of two real parameters, forward over reverse and reverse over reverse."""
     function, oracle, args = case.smooth(*case.operands(rng, SHAPE))
@@ -234,7 +235,7 @@ def test_weak_types_are_as_in_jnp(case, rng, x64):
             assert_close(case(*args), case.expected(*args))
 
 
-@every_case
+@every_rule
 def test_scan_and_remat(case, rng):
     args, expected = stacked([problem(case, rng, (2,)) for _ in range(3)])
 
@@ -245,7 +246,7 @@ def test_scan_and_remat(case, rng):
     assert_close(jax.jit(value_and_vjp(through_scan))(*args), expected)
 
 
-@every_case
+@every_rule
 def test_jet(case, rng):
     """Three derivatives along a curve, against a polynomial through the oracle's values."""
     function, oracle, args = case.smooth(*case.operands(rng, SHAPE))
@@ -274,7 +275,7 @@ def test_jet(case, rng):
     assert_close(terms, expected, 1e-5)
 
 
-@every_case
+@every_rule
 def test_checkify(case, rng):
     args, expected = problem(case, rng, SHAPE)
     error, result = jax.jit(checkify.checkify(value_and_vjp(case), checkify.all_checks))(*args)
@@ -282,14 +283,14 @@ def test_checkify(case, rng):
     assert_close(result, expected)
 
 
-@every_case
+@every_rule
 def test_eval_shape(case, rng):
     args = case.operands(rng, SHAPE)
     specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args]
     assert jax.eval_shape(case, *specs) == jax.eval_shape(case.plain, *specs)
 
 
-@every_case
+@every_rule
 def test_donation(case, rng):
     """A gradient has the type of its operand, so it can take that operand's buffer."""
     args, (_, expected) = problem(case, rng, SHAPE)

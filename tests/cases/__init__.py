@@ -35,6 +35,9 @@ def over(cases):
 
 CASES = on_routes("xla", "pallas")
 KERNEL_CASES = on_routes("pallas")
+# The derivatives of a sum over indices are such sums again, so a test of its rules has no more to
+# learn from its kernels than a test of its gradient has.
+RULE_CASES = [case for case in CASES if case.route != "pallas" or case.name not in indexing.SUMS]
 TPU_KERNEL_CASES = [case for case in KERNEL_CASES if case.tpu_kernels]
 
 

@@ -265,3 +265,5 @@ ROWS = [
         all_finite=False,
     ),
 ]
+
+SUMS = [row.name for row in ROWS if row.primitives != (jaxops.gather_p,)]
