@@ -61,6 +61,14 @@ def sums_by_slice(extents: Extents) -> bool:
     return busy and size * width <= _SHARED_SUMS * _MOST_PARTS
 
 
+def stays_in_shared_memory(extents: Extents) -> bool:
+    """Whether every update is added in shared memory, and read only once in each pass."""
+    batch, outer, size, _, width = extents
+    if sums_by_slice(extents):
+        return size * width <= _SHARED_SUMS
+    return batch * outer * size * width <= _CACHED_SUMS
+
+
 class _Updates:
     """The updates as a flat list of vectors, none of which crosses from one slice to the next."""
 

@@ -39,8 +39,6 @@ _STREAMING_FROM = 2**26
 """A result of this many bytes would push out of the cache the rows that are read many times."""
 _LEVEL_BYTES = 2**24
 """The memory that the levels may take, if the indices and the result take less."""
-_MASKED = False
-_W4 = 512
 
 LONGEST_EQUAL_RUN = 128
 """Runs of equal lengths have no levels, so they must be short."""
@@ -121,8 +119,8 @@ class _Tiling(NamedTuple):
 
 
 def _level_shifts(length: int, row_bytes: int, rows: int) -> list[int]:
-    """The base-2 logarithm of the span of each level, for rows of this size in the working dtype."""
-    # A short span gives a small problem more threads, and a long one a large problem fewer idle ones.
+    """The base-2 logarithm of the span of each level. `row_bytes` is for the working dtype."""
+    # A short span gives a small problem more threads, and a long one leaves fewer idle.
     span = 32 if length * row_bytes < 2**27 else 64
     while span < 256 and length // span * row_bytes > max(
         _LEVEL_BYTES, 8 * length, rows * row_bytes
@@ -177,22 +175,6 @@ class _Reducer:
             loaded = [read(at + k if k else at) for k in range(terms)]
             return [self.reduction.merge(state, others) for state, *others in zip(states, *loaded)]
 
-        def last(i: Array, states: list[State]) -> list[State]:
-            at = first + i * unroll
-            loaded = [read(at)] + [
-                [
-                    tuple(
-                        jax.lax.select(i * unroll + k < count, x, jnp.asarray(e))
-                        for x, e in zip(state, self.identity)
-                    )
-                    for state in read(jnp.minimum(at + k, first + count - 1))
-                ]
-                for k in range(1, unroll)
-            ]
-            return [self.reduction.merge(state, others) for state, *others in zip(states, *loaded)]
-
-        if _MASKED and not known:
-            return thread.loop((count + (unroll - 1)) // unroll, last, states)
         if not known or count >= unroll:
             states = thread.loop(count // unroll, functools.partial(step, first, unroll), states)
         if unroll == 1 or (known and count % unroll == 0):
@@ -328,9 +310,10 @@ class _Reducer:
         tasks, stored = self.runs.tasks, real_view(dtype)
         # A small table needs all the threads that it can get.
         is_large = self.outer * tasks * self.width >= 2**22
+        # Short runs have few loads to overlap, so a thread takes more of each row.
         short = self.runs.length < 3 * tasks
         row_bytes = self.width * self.source.itemsize
-        tiling = self._tiling((4 if short and row_bytes <= _W4 else 2) if is_large else 1)
+        tiling = self._tiling((4 if short and row_bytes <= 512 else 2) if is_large else 1)
         gathers = self.runs.length > self.source_rows
         streaming = gathers and self.outer * tasks * self.width * stored.itemsize >= _STREAMING_FROM
 

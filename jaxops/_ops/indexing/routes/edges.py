@@ -15,7 +15,7 @@ from jaxops._kernels.gpu import reduce_runs, runs
 from jaxops._kernels.gpu.dot_rows import dot_rows
 from jaxops._kernels.gpu.reduce_runs import Terms
 from jaxops._kernels.parts import is_complex
-from jaxops._math.indexing import Lookup, position_dtype, to_positions
+from jaxops._math.indexing import Extents, Lookup, position_dtype, to_positions
 from jaxops._math.reductions import REDUCTIONS
 from jaxops._ops.indexing.routes import edges_xla, gpu_sums
 from jaxops._ops.indexing.routes.xla_sums import NARROW
@@ -105,7 +105,7 @@ def _reduce_on_gpu(reduction: str, target: Target, x: Array, *rest: Array, **par
     if reduction == "sum" and problem.width <= NARROW and not problem.grouped:
         # The terms of such narrow rows take no more memory than sorting the edges would.
         return edges_xla.reduce_edges(
-            functools.partial(_by_integer_sums, dtype), x, *rest, **params
+            target, functools.partial(_by_integer_sums, dtype), x, *rest, **params
         )
 
     sources, targets = map(problem.without_outer, rest[:2])
@@ -150,18 +150,30 @@ def _reduce_obstacle(x: Array, *rest: Array, **params: Any) -> str | None:
     return _load_obstacle(x, *rest[2:]) or gpu_sums.obstacle(params["dtype"], count)
 
 
-def _reduce_kernel_wins(target: Target, x: Array, *rest: Array, **params: Any) -> bool:
-    problem = _Sum(x, *rest, **params)
-    if (
-        params["deterministic"]
-        and params["table"][-1] > 1
-        and jnp.issubdtype(params["dtype"], jnp.inexact)
-    ):
+def _reads_little(target: Target, table: Array, elements: int) -> bool:
+    """Whether computing a whole table for a kernel could cost far more than the rows that it reads.
+
+    XLA would compute only those rows, for example of a table that is cast on its way in.
+    """
+    return not target.alone and table.size > 4 * elements
+
+
+def _reduce_kernel_wins(
+    reduction: str, target: Target, x: Array, *rest: Array, **params: Any
+) -> bool:
+    problem, dtype = _Sum(x, *rest, **params), params["dtype"]
+    elements, is_bags = problem.outer * problem.count * problem.width, params["table"][-1] == 1
+    needs_order = params["deterministic"] and jnp.issubdtype(dtype, jnp.inexact)
+    if needs_order and reduction == "sum" and not is_bags:
         return True
-    wide = problem.width > NARROW
-    return wide and problem.outer * problem.count * problem.width >= (
-        2**21 if problem.grouped else 2**24
-    )
+    if _reads_little(target, x, elements):
+        return False
+    if is_bags:  # XLA is at memory speed for short bags, and at a third of it for bags of 32.
+        least = 2**22 if problem.edges[-1] >= 16 else edges_xla.GPU_BLOCK_ELEMENTS + 1
+        return problem.width > NARROW and elements >= least
+    extents = Extents(1, problem.outer, problem.size, problem.count, problem.width)
+    stored = elements if problem.width <= NARROW and not problem.grouped else 0
+    return gpu_sums.beats_atomics(reduction, extents, x.dtype, dtype, problem.grouped, stored)
 
 
 def _dot_on_gpu(
@@ -196,32 +208,26 @@ def _dot_kernel_wins(
 ) -> bool:
     width = math.prod(operands[0].shape[batch_dims + 1 + head_dims :])
     products = math.prod(edges_xla.dot_shape(operands, batch_dims, head_dims))
-    return width > NARROW and products * width >= 2**21
+    elements = products * width
+    reads_little = any(_reads_little(target, table, elements) for table in operands[::3])
+    return width > NARROW and elements >= 2**24 and not reads_little
 
 
 def _sum_per_shard(*args: Any, **params: Any) -> Any:
     return sharding.per_shard("sum", SUM_KINDS[params["weighting"]], *args, **params)
 
 
-GATHER_SUM = Routes(
-    "gather_reduce",
-    edges_xla.gather_sum,
-    _sum_per_shard,
-    {
-        "gpu": Kernel(
-            functools.partial(_reduce_on_gpu, "sum"), _reduce_obstacle, _reduce_kernel_wins
-        )
-    },
-)
+def _kernels(reduction: str) -> dict[str, Kernel]:
+    run = functools.partial(_reduce_on_gpu, reduction)
+    return {"gpu": Kernel(run, _reduce_obstacle, functools.partial(_reduce_kernel_wins, reduction))}
+
+
+GATHER_SUM = Routes("gather_reduce", edges_xla.gather_sum, _sum_per_shard, _kernels("sum"))
 GATHER_MAX = Routes(
     "gather_reduce",
     edges_xla.gather_max,
     functools.partial(sharding.per_shard, "max", SUM_KINDS["none"]),
-    {
-        "gpu": Kernel(
-            functools.partial(_reduce_on_gpu, "max"), _reduce_obstacle, _reduce_kernel_wins
-        )
-    },
+    _kernels("max"),
 )
 GATHER_DOT = Routes(
     "gather_reduce",

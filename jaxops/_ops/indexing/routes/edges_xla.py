@@ -22,6 +22,8 @@ from jaxops._ops.indexing.routes.xla_sums import Promises
 
 _BLOCK_ELEMENTS = 2**22
 """A block has as many columns as give this many elements over all the edges."""
+GPU_BLOCK_ELEMENTS = 2**26
+"""The same on a GPU, where a loop costs more and most rows are fused away."""
 _FEWEST_COLUMNS = 16
 """But it has this many at least, which in float32 fill a CPU's cache line."""
 
@@ -40,14 +42,19 @@ def _take(table: Array, rows: Array) -> Array:
     return jnp.take_along_axis(table, rows[..., None, None], -3, mode="clip")
 
 
-def _block_width(edges: Any, heads: Any, width: Any) -> Any:
+def _block_width(target: Target, table: Array, edges: Any, heads: Any, width: Any) -> Any:
     """The columns of each head that a block takes."""
+    elements = _BLOCK_ELEMENTS
+    if xla_sums.uses_atomics(target):  # Rows that are few beside their table need no blocks.
+        elements = max(
+            GPU_BLOCK_ELEMENTS, 0 if export.is_symbolic_dim(table.size) else table.size // 4
+        )
     if export.is_symbolic_dim(heads):
         return jax.core.min_dim(width, _FEWEST_COLUMNS)
     columns = (
         _FEWEST_COLUMNS
         if export.is_symbolic_dim(edges)
-        else max(_BLOCK_ELEMENTS // edges, _FEWEST_COLUMNS)
+        else max(elements // edges, _FEWEST_COLUMNS)
     )
     return jax.core.min_dim(width, 2 ** math.ceil(math.log2(math.ceil(columns / heads))))
 
@@ -66,6 +73,7 @@ def _for_blocks(
 
 
 def reduce_edges(
+    target: Target,
     reducer: Callable[[Lookup, tuple], Callable[[Array], Array]],
     x: Array,
     sources: Array,
@@ -74,6 +82,7 @@ def reduce_edges(
     batch_dims: int,
     table: tuple,
     dtype: np.dtype,
+    deterministic: bool,
     weighting: str = "none",
     **_: Any,
 ) -> Array:
@@ -97,7 +106,9 @@ def reduce_edges(
     order = sorted(range(batch_dims + 1), key=lambda d: d == batch_dims or table[d] == 1)
     kept = sum(n != 1 for n in table[:-1])
     lookup = Lookup(positions.transpose(order), table[-1], kept, kept)
-    block = _block_width(math.prod(edges), heads, width)
+    # A GPU always computes the terms of atomics as it goes.
+    is_fused = xla_sums.uses_atomics(target) and not deterministic and table[-1] != 1
+    block = width if is_fused else _block_width(target, x, math.prod(edges), heads, width)
     reduce = reducer(lookup, (*lookup.positions.shape, heads, block))
 
     def step(first: Any, _: Any, result: Array) -> Array:
@@ -142,7 +153,7 @@ def gather_sum(target: Target, *operands: Array, **params: Any) -> Array:
     def reducer(lookup: Lookup, shape: tuple) -> Callable[[Array], Array]:
         return xla_sums.summer(target, lookup, shape, dtype, _promises(lookup, **params))
 
-    return reduce_edges(reducer, *operands, **params)
+    return reduce_edges(target, reducer, *operands, **params)
 
 
 def gather_max(target: Target, *operands: Array, **params: Any) -> Array:
@@ -154,7 +165,7 @@ def gather_max(target: Target, *operands: Array, **params: Any) -> Array:
         promises = _promises(lookup, **params)
         return lambda terms: xla_sums.extreme(target, lookup, terms, "max", promises)
 
-    return reduce_edges(reducer, *operands, **params)
+    return reduce_edges(target, reducer, *operands, **params)
 
 
 def dot_shape(operands: Sequence[Any], batch_dims: int, head_dims: int) -> tuple:
@@ -177,7 +188,7 @@ def gather_dot(
         for rows, table in zip(operands[1:3], tables)
     ]
     edges, (heads, width) = shape[: batch_dims + 1], tables[0].shape[-2:]
-    block = _block_width(math.prod(edges), heads, width)
+    block = _block_width(target, tables[0], math.prod(edges), heads, width)
 
     def step(first: Any, done: Any, total: Array) -> Array:
         left, right = (

@@ -40,8 +40,12 @@ def _xla(target: Target, x: Array, indices: Array, *, fill: Any, **params: Any) 
         return jnp.zeros(shape, x.dtype)
     if params["mode"] != "fill":
         return lookup.take(x)
-    inside = lookup.spread(lookup.positions < lookup.size, shape)
-    return jnp.where(inside, lookup.take(x), fill.value)
+    if indices.dtype == lookup.positions.dtype:  # With one select fewer, XLA keeps it all fused.
+        wraps = params.get("wrap_negative_indices", True)
+        counted = jnp.where(indices < 0, indices + lookup.size, indices) if wraps else indices
+        lookup = lookup._replace(positions=counted)
+    inside = (lookup.positions >= 0) & (lookup.positions < lookup.size)
+    return jnp.where(lookup.spread(inside, shape), lookup.take(x), fill.value)
 
 
 def _on_gpu(target: Target, x: Array, indices: Array, *, fill: Any, **params: Any) -> Array:

@@ -12,6 +12,7 @@ from jaxops._kernels.gpu.reduce_runs import Terms
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import Extents, position_dtype, to_positions
 from jaxops._math.reductions import REDUCTIONS
+from jaxops._ops.indexing.routes import costs
 from jaxops._ops.indexing.routes.xla_sums import NARROW
 
 _NARROW_IN_SHARED_MEMORY = 32
@@ -64,6 +65,20 @@ def takes_integer_sums(dtype: np.dtype, extents: Extents, in_place: bool = False
     if integer_sums.sums_by_slice(extents):
         return extents.width <= _NARROW_IN_SHARED_MEMORY
     return dense and extents.width <= NARROW
+
+
+def beats_atomics(
+    reduction: str, extents: Extents, terms: np.dtype, result: np.dtype, grouped: bool, stored: int
+) -> bool:
+    """Whether `reduced` is faster than XLA's atomics, even if `stored` elements cannot be fused."""
+    if reduction == "sum" and not grouped and takes_integer_sums(terms, extents):
+        launches = 1 if integer_sums.sums_by_slice(extents) else 5
+        kernels = costs.integers(extents, integer_sums.stays_in_shared_memory(extents), launches)
+    else:
+        kernels = costs.runs(extents, terms.itemsize, result.itemsize, grouped)
+    kinds = {"min": ["max"], "softmax": ["max", "sum"]}.get(reduction, [reduction])
+    atomics = sum(costs.atomics(extents, result.itemsize, grouped, kind) for kind in kinds)
+    return kernels + costs.lost_fusion(stored, terms.itemsize) < atomics
 
 
 def _row_of(resolve: Resolve, extents: Extents, index: Array, entry: Array) -> Array:

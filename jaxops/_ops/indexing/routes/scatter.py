@@ -1,5 +1,6 @@
 """The routes of scatter_add and segment_reduce."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -96,17 +97,29 @@ def _gpu_obstacle(updates: Array, indices: Array, *base: Array, **params: Any) -
     return gpu_sums.obstacle(updates.dtype, indices.size)
 
 
-def _sum_kernel_wins(
-    target: Target, updates: Array, indices: Array, *base: Array, **params: Any
+def _kernel_wins(
+    target: Target,
+    updates: Array,
+    indices: Array,
+    *base: Array,
+    reduction: str = "sum",
+    **params: Any,
 ) -> bool:
     promises, (_, extents) = _promises(**params), _table(updates, indices, **params)
-    if (
-        promises.unique
-        or 1 in (extents.count, extents.size)
-        or not jnp.issubdtype(updates.dtype, jnp.inexact)
-    ):
-        return False  # XLA's own order cannot matter.
-    return promises.deterministic or updates.size >= 2**25
+    if promises.unique or 1 in (extents.count, extents.size):
+        return False  # XLA then needs no atomics.
+    is_inexact = jnp.issubdtype(updates.dtype, jnp.inexact)
+    if promises.deterministic and is_inexact and reduction in ("sum", "softmax"):
+        return True
+    if base and extents.size > extents.count:
+        return False  # In place, XLA has no table to clear.
+    # XLA pays for the fixed order of a maximum with passes of its own, so no fusion is counted.
+    may_fuse = not target.alone and not (promises.deterministic and is_inexact)
+    result = np.dtype(params.get("dtype") or updates.dtype)
+    stored = updates.size if may_fuse else 0
+    return gpu_sums.beats_atomics(
+        reduction, extents, updates.dtype, result, promises.grouped, stored
+    )
 
 
 SCATTER_ADD = Routes(
@@ -114,45 +127,50 @@ SCATTER_ADD = Routes(
     _sum_xla,
     sharding.scatter_add_per_shard,
     {
-        "gpu": Kernel(_sum_on_gpu, _gpu_obstacle, _sum_kernel_wins),
+        "gpu": Kernel(_sum_on_gpu, _gpu_obstacle, _kernel_wins),
         "tpu": Kernel(_sum_on_tpu, lambda updates, *_, **__: tpu.obstacle(updates.dtype)),
     },
 )
 
 
+def _softmax_in_steps(
+    summed: Callable[..., Array], target: Target, data: Array, indices: Array, **params: Any
+) -> list[Array]:
+    lookup, data = lookup_of(indices, **params), data.astype(working_dtype(data.dtype))
+    largest = xla_sums.extreme(target, lookup, data, "max", _promises(**params))
+    terms = data if 0 in largest.shape else jnp.exp(data - softmax_shift(lookup.take(largest)))
+    return [largest, summed(target, terms, indices, **params)]
+
+
 def _reduce_xla(
     target: Target, data: Array, indices: Array, *, reduction: str, **params: Any
 ) -> list[Array]:
-    lookup, promises = lookup_of(indices, **params), _promises(**params)
-    if reduction != "softmax":
-        return [xla_sums.extreme(target, lookup, data, reduction, promises)]
-    data = data.astype(working_dtype(data.dtype))
-    largest = xla_sums.extreme(target, lookup, data, "max", promises)
-    terms = data if 0 in largest.shape else jnp.exp(data - lookup.take(softmax_shift(largest)))
-    return [largest, xla_sums.summer(target, lookup, data.shape, data.dtype, promises)(terms)]
+    if reduction == "softmax":
+        return _softmax_in_steps(_sum_xla, target, data, indices, **params)
+    lookup = lookup_of(indices, **params)
+    return [xla_sums.extreme(target, lookup, data, reduction, _promises(**params))]
 
 
 def _reduce_on_gpu(
     target: Target, data: Array, indices: Array, *, reduction: str, **params: Any
 ) -> list[Array]:
     dtype = working_dtype(data.dtype) if reduction == "softmax" else data.dtype
+    extents = _table(data, indices, **params)[1]
+    is_narrow = extents.width <= xla_sums.NARROW and gpu_sums.takes_integer_sums(dtype, extents)
+    # Atomics then beat a sort, unless so few rows share them that they wait for each other.
+    if (
+        reduction == "softmax"
+        and is_narrow
+        and extents.size >= 4096
+        and not _promises(**params).grouped
+    ):
+        return _softmax_in_steps(_sum_on_gpu, target, data, indices, **params)
     return _on_gpu(reduction, dtype, data, indices, None, **params)
-
-
-def _reduce_kernel_wins(
-    target: Target, data: Array, indices: Array, *, reduction: str, **params: Any
-) -> bool:
-    promises, (_, extents) = _promises(**params), _table(data, indices, **params)
-    if promises.unique or 1 in (extents.count, extents.size):
-        return False
-    if reduction == "softmax" and promises.deterministic:
-        return True
-    return data.size >= 2**23 and (promises.grouped or extents.width >= 32)
 
 
 SEGMENT_REDUCE = Routes(
     "segment_max",
     _reduce_xla,
     sharding.segment_reduce_per_shard,
-    {"gpu": Kernel(_reduce_on_gpu, _gpu_obstacle, _reduce_kernel_wins)},
+    {"gpu": Kernel(_reduce_on_gpu, _gpu_obstacle, _kernel_wins)},
 )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, export, lax
 
 from jaxops._core.target import Target
 from jaxops._math import fixed_point, sorted_sums, staged_sums
@@ -41,9 +41,11 @@ def uses_atomics(target: Target) -> bool:
     return target.platform not in ("cpu", "tpu")
 
 
-def _hints(target: Target, promises: Promises) -> dict[str, Any]:
-    # Dropped positions may spoil the order. A GPU takes the hint only to combine neighbours.
-    grouped = promises.grouped and target.platform in ("cuda", "rocm")
+def _hints(target: Target, promises: Promises, width: Any) -> dict[str, Any]:
+    # Dropped positions may spoil the order. A GPU takes the hint only to add up neighbours first,
+    # which doubled its time for rows of 8.
+    is_wide = not export.is_symbolic_dim(width) and width >= 64
+    grouped = promises.grouped and target.platform in ("cuda", "rocm") and is_wide
     return {"indices_are_sorted": grouped, "unique_indices": promises.unique}
 
 
@@ -74,7 +76,9 @@ def _careful(
     is_float32 = jnp.finfo(working).bits == 32
     if uses_atomics(target):
         if not promises.deterministic:
-            return functools.partial(lookup.add, dtype=working, **_hints(target, promises))
+            return functools.partial(
+                lookup.add, dtype=working, **_hints(target, promises, extents.width)
+            )
         # The compiler would split a sort by gathering all the updates on each device.
         suits = row <= NARROW or target.partitioned
         if suits and target.x64 and is_float32 and lookup.count <= fixed_point.MOST_TERMS:
@@ -130,7 +134,9 @@ def summer(
     def in_place(updates: Array, base: Array | None = None) -> Array:
         if lookup.count == 1 and base is None:
             return _one_index(lookup, updates.astype(dtype))
-        return lookup.put(lax.scatter_add, start(base), updates, **_hints(target, promises))
+        return lookup.put(
+            lax.scatter_add, start(base), updates, **_hints(target, promises, extents.width)
+        )
 
     if 0 in shape or 0 in rows:
         return lambda updates, base=None: start(base)
@@ -181,11 +187,13 @@ def extreme(
         return getattr(kept, reduction)(tuple(count), initial=identity(rows.dtype)).reshape(
             table.shape
         )
-    hints = _hints(target, promises)
+    hints = _hints(target, promises, lookup.extents(table.shape).width)
     if not (
         uses_atomics(target) and promises.deterministic and jnp.issubdtype(rows.dtype, jnp.floating)
     ):
-        return lookup.put(scatter, table, rows, **hints)
+        # A GPU has no atomic maximum of 16-bit floats, and imitating one is many times slower.
+        working = working_dtype(rows.dtype) if uses_atomics(target) else rows.dtype
+        return lookup.put(scatter, table.astype(working), rows, **hints).astype(rows.dtype)
 
     # Among floats, the order of atomics could decide the sign of a zero, or which NaN survives.
     def keys(x: Array) -> Any:

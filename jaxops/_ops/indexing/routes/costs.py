@@ -1,0 +1,50 @@
+"""Whether kernels beat XLA's atomics, for a caller who allows those.
+
+The times are in µs, and were fitted to the benchmark's sweep on an H200. The indices are not known
+when the route is chosen, so XLA is given the time of those that suit it best.
+"""
+
+from jaxops._math.indexing import Extents
+
+_BYTES = 4e6
+"""What the memory moves in a µs."""
+_CONTENTION = 0.8e-3
+"""The least time between two atomics on one cache line of 32 floats."""
+
+
+def atomics(extents: Extents, itemsize: int, grouped: bool, reduction: str) -> float:
+    """The time of XLA's scatter, for a result with this item size."""
+    batch, outer, size, count, width = extents
+    if reduction == "max":  # It skips the atomic for a term that changes nothing.
+        each, waiting = 1.4e-6, 0.0
+    else:
+        each = 2.5e-6 if not grouped else 1e-6 if width >= 64 else 2e-6
+        waiting = batch * count * _CONTENTION / max(1, batch * size * min(width, 32) / 32)
+        if grouped and width >= 64:  # It first adds up neighbours.
+            waiting = 0
+        elif grouped and count >= 16 * size:  # Neighbours wait for each other.
+            waiting = max(waiting, batch * count * 20e-6)
+    table = batch * outer * size * width * (4 if itemsize >= 4 else 8) / _BYTES
+    return max(batch * outer * count * width * each, waiting) + table
+
+
+def runs(extents: Extents, term_itemsize: int, itemsize: int, grouped: bool) -> float:
+    """The time of finding the runs, by a sort unless they are `grouped`, and of reducing them."""
+    batch, outer, size, count, width = extents
+    indices, row = batch * count, width * term_itemsize
+    finding = 25 + indices * 3e-6 if grouped else 70 + indices * 55e-6
+    terms = indices * outer * (row if grouped else max(row, 64))
+    table = batch * size * (outer * width * itemsize + 64)
+    return finding + (terms + table) / _BYTES
+
+
+def integers(extents: Extents, in_shared_memory: bool, launches: int) -> float:
+    """The time of the sums by integer atomics."""
+    batch, outer, size, count, width = extents
+    updates = batch * outer * count * width * (5e-6 if in_shared_memory else 70e-6)
+    return 8 * launches + updates + batch * outer * size * width * 4 / _BYTES
+
+
+def lost_fusion(elements: int, itemsize: int) -> float:
+    """The time to make and store an operand that XLA's own ops might have computed as they went."""
+    return 2 * elements * itemsize / _BYTES
