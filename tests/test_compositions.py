@@ -16,6 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+
+from cases import OPS, Vary, assert_close, over, widen
 from compositions import (
     TRANSFORMATIONS,
     draw_call,
@@ -26,8 +28,6 @@ from compositions import (
     transformed,
 )
 from targets import jaxops_equations
-
-from cases import OPS, Vary, assert_close, over, widen
 
 FACTOR = int(os.environ.get("JAXOPS_STACKS", "1"))
 SEED = int(os.environ.get("JAXOPS_SEED", "0"))

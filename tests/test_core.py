@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import jet
-from targets import jaxops_equations
 
 import jaxops
 from cases import KERNEL_CASES, OPS, assert_close, over, value_and_vjp, widen
 from jaxops._core import lowering, op, primitive
 from jaxops._core.lowering import Kernel, Routes
+from targets import jaxops_equations
 
 
 def lowered(function, *specs, platform="cuda"):

@@ -5,11 +5,11 @@ import re
 import jax
 import numpy as np
 import pytest
-from targets import GPUS, on_target, trace_on_target
 
 import jaxops
 from cases import KERNEL_CASES, assert_close, on_routes, over, problem, value_and_vjp, widen
 from jaxops._core.target import Target
+from targets import GPUS, on_target, trace_on_target
 from ulp import any_normal, assert_within
 
 every_gpu = pytest.mark.parametrize("target", GPUS.values(), ids=GPUS)

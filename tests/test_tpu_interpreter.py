@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh
-from targets import trace_on_target
 
 import jaxops
 from cases import (
@@ -28,6 +27,7 @@ from cases import (
 )
 from jaxops._core.target import Target
 from jaxops.bench import tpu
+from targets import trace_on_target
 
 polar, exp, neg, gather = (
     functools.partial(op, implementation="pallas")

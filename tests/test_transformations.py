@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from jax.experimental import checkify, jet
 from jax.test_util import check_grads
-from targets import jaxops_equations
 
 from cases import (
     CASES,
@@ -28,6 +27,7 @@ from cases import (
     value_and_vjp,
     widen,
 )
+from targets import jaxops_equations
 
 every_case, every_rule = over(CASES), over(RULE_CASES)
 SHAPE = (2, 3)

@@ -13,7 +13,7 @@ import jaxops
 from jaxops._math import sincos, sincos_float64
 from ulp import any_normal, assert_identical, assert_within, from_parts, wide
 
-HALVES = pytest.mark.parametrize("half", [jnp.float16, jnp.bfloat16])
+SIXTEEN_BITS = pytest.mark.parametrize("half", [jnp.float16, jnp.bfloat16])
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU branches")
 
 
@@ -74,16 +74,20 @@ def below_small(angle, sin, cos):
 
 
 @pytest.mark.parametrize(
-    ("function", "x64"),
-    [(sincos.of_any, False), (sincos.of_small, False), (sincos_float64.of_any, True)],
-    ids=["of_any", "of_small", "doubles"],
+    ("function", "x64", "limit"),
+    [
+        (sincos.of_any, False, 1.0),
+        (sincos.of_small, False, 0.8),
+        (sincos_float64.of_any, True, 0.8),
+    ],
+    ids=["of_any", "of_small", "float64"],
 )
-def test_each_sincos_is_within_one_ulp(function, x64, sample):
+def test_each_sincos_is_within_its_bound(function, x64, limit, sample):
     angle, *exact = below_small(*sample) if function is sincos.of_small else sample
     with jax.enable_x64(x64):
         results = jax.jit(function)(angle)
     assert [x.dtype for x in results] == [np.float32] * 2
-    worst = max(assert_within(1.0, x, y, angle) for x, y in zip(results, exact))
+    worst = max(assert_within(limit, x, y, angle) for x, y in zip(results, exact))
     print(f"MEASURED {function.__module__}.{function.__name__}: {worst:.3f} ULP")
 
 
@@ -93,7 +97,7 @@ def test_accuracy(polar, route, sample, rng, small):
     if small:
         keep = np.abs(angle) < 8000
         angle, sin, cos = (np.resize(x[keep], angle.shape) for x in sample)
-    for limit, r in (1.0, np.ones_like(angle)), (2.5, any_normal(rng, angle.size)):
+    for limit, r in (0.8, np.ones_like(angle)), (1.8, any_normal(rng, angle.size)):
         z = np.asarray(polar(r, angle))
         worst = max(
             assert_within(limit, x, r * y, angle) for x, y in [(z.real, cos), (z.imag, sin)]
@@ -130,8 +134,8 @@ def test_one_large_angle_among_small_ones(polar):
         angle = np.full(4099, 0.5, np.float32)
         angle[at] = large
         z = np.asarray(polar(np.ones_like(angle), angle))
-        assert_within(1.0, z.real, np.cos(wide(angle)), angle)
-        assert_within(1.0, z.imag, np.sin(wide(angle)), angle)
+        assert_within(0.8, z.real, np.cos(wide(angle)), angle)
+        assert_within(0.8, z.imag, np.sin(wide(angle)), angle)
 
 
 # Special values.
@@ -177,8 +181,8 @@ def test_a_missing_tangent_does_not_meet_an_infinite_abs(polar):
 # Dtypes and bad calls.
 
 
-@HALVES
-def test_halves_are_computed_in_float32(polar, half, rng):
+@SIXTEEN_BITS
+def test_16_bit_floats_are_computed_in_float32(polar, half, rng):
     r = np.array([3, *rng.normal(size=999)]).astype(half)
     t = np.array([0.5, *rng.uniform(-6e4, 6e4, 999)]).astype(half)
     z = np.asarray(polar(r, t))
@@ -329,8 +333,8 @@ def test_eager_reverse_mode_keeps_eight_bytes_an_element():
         assert sum(x.nbytes for x in jax.tree.leaves(jax.vjp(function, r, t)[1])) == 8 * 4099
 
 
-@HALVES
-def test_gradients_of_broadcast_halves_are_rounded_once(polar, half, rng):
+@SIXTEEN_BITS
+def test_gradients_of_broadcast_16_bit_floats_are_rounded_once(polar, half, rng):
     r, t = rng.uniform(1, 2, (3000, 1)).astype(half), np.array([0.25, 0.5, 1]).astype(half)
     gradient = jax.jit(jax.grad(lambda r, t: polar(r, t).real.sum(), (0, 1)))(r, t)
     assert [x.dtype for x in gradient] == [half] * 2

@@ -37,6 +37,9 @@ _TURNS_FROM = 2**23
 """With fewer threads than this, the few that have crowded rows would finish long after the rest."""
 _STREAMING_FROM = 2**26
 """A result of this many bytes would push out of the cache the rows that are read many times."""
+_CACHE_BYTES = 2**23
+"""The part of a table that stays in the cache. Strips of this size took the gradient of the
+experts' combine from 529 to 349 µs. They still helped at 8 times the size."""
 _LEVEL_BYTES = 2**24
 """The memory that the levels may take, if the indices and the result take less."""
 
@@ -71,23 +74,29 @@ def obstacle(dtype: np.dtype) -> str | None:
 
 
 class _Tiling(NamedTuple):
-    """`across` threads share a row of `vectors` vectors, each of `vector` elements."""
+    """A row is cut into `strips`. `across` threads share a strip's `vectors` of `vector` elements.
+
+    All the rows of one strip are done before the next strip.
+    """
 
     vector: int
     vectors: int
     across: int
+    strips: int
 
     @classmethod
-    def of(cls, width: int, head_width: int, itemsize: int, thread_vectors: int) -> "_Tiling":
+    def of(
+        cls, width: int, head_width: int, itemsize: int, thread_vectors: int, strips: int
+    ) -> "_Tiling":
         full = min(8, VECTOR_BYTES // itemsize)
-        vector = math.gcd(head_width, full)
+        vector, width = math.gcd(head_width, full), width // strips
         vectors = width // vector
         # Neighbouring threads should fill a cache line.
         most = max(1, min(8, thread_vectors * full // vector, width * itemsize // 128))
         if vector < full:
             most = min(most, math.ceil(vectors / WARP))
         columns = next((n for n in (most, most - 1) if n and vectors % n == 0), most)
-        return cls(vector, vectors, math.ceil(vectors / columns))
+        return cls(vector, vectors, math.ceil(vectors / columns), strips)
 
     def assign(self, number: Array, tasks: int) -> tuple[Array, Array, list[Array]]:
         """The outer slice, the task and the first element of each vector of this thread.
@@ -95,8 +104,10 @@ class _Tiling(NamedTuple):
         The last vector may lie beyond the row.
         """
         rest, first = number // self.across, number % self.across * self.vector
+        if self.strips > 1:
+            first += rest // tasks % self.strips * (self.vectors * self.vector)
         columns = [first + k * self.vector for k in range(0, self.vectors, self.across)]
-        return rest // tasks, rest % tasks, columns
+        return rest // (tasks * self.strips), rest % tasks, columns
 
     def readable(self, columns: list[Array]) -> list[Array]:
         last = (self.vectors - 1) * self.vector
@@ -155,10 +166,20 @@ class _Reducer:
             (runs.length >> shift for shift in self.shifts), initial=0
         )
 
-    def _tiling(self, thread_vectors: int) -> _Tiling:
+    def _tiling(self, thread_vectors: int, strips: int = 1) -> _Tiling:
         return _Tiling.of(
-            self.width, self.width // self.heads, self.source.itemsize, thread_vectors
+            self.width, self.width // self.heads, self.source.itemsize, thread_vectors, strips
         )
+
+    def _strips(self, narrowest: int) -> int:
+        """How many strips, of at least these many bytes, keep often-read rows in the cache."""
+        strips, row_bytes = 1, self.width * self.source.itemsize
+        if self.runs.length < 2 * self.source_rows or self.width // self.heads % 8:
+            return 1
+        table_bytes = self.source_rows * row_bytes
+        while table_bytes > strips * _CACHE_BYTES and row_bytes % (2 * strips * narrowest) == 0:
+            strips *= 2
+        return strips if table_bytes <= 8 * strips * _CACHE_BYTES else 1
 
     def _empty(self, tiling: _Tiling, columns: list[Array]) -> list[State]:
         return [tuple(map(jnp.asarray, self.identity))] * (len(columns) * tiling.vector)
@@ -312,9 +333,10 @@ class _Reducer:
         is_large = self.outer * tasks * self.width >= 2**22
         # Short runs have few loads to overlap, so a thread takes more of each row.
         short = self.runs.length < 3 * tasks
-        row_bytes = self.width * self.source.itemsize
-        tiling = self._tiling((4 if short and row_bytes <= 512 else 2) if is_large else 1)
         gathers = self.runs.length > self.source_rows
+        strips = self._strips(512 if short else 256) if is_large else 1
+        strip_bytes = self.width // strips * self.source.itemsize
+        tiling = self._tiling((4 if short and strip_bytes <= 512 else 2) if is_large else 1, strips)
         streaming = gathers and self.outer * tasks * self.width * stored.itemsize >= _STREAMING_FROM
 
         def work(thread: Thread, number: Array, operands: Any, *tables: Buffer) -> None:
@@ -349,7 +371,7 @@ class _Reducer:
         results = [jax.ShapeDtypeStruct(shape, dtype) if base is None else base] * len(
             self.identity
         )
-        threads = self.outer * tasks * tiling.across
+        threads = self.outer * strips * tasks * tiling.across
         return launch_each(
             "reduce_runs",
             threads,

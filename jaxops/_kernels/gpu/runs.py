@@ -105,12 +105,15 @@ def of_sorted(rows: Array, size: int) -> Runs:
     """The runs of ascending rows."""
     span = 2 ** math.ceil(math.log2(rows.size))
 
-    def work(thread: Thread, row: Array, buffer: Buffer, starts: Buffer) -> None:
-        search = row * 0, row.astype(rows.dtype)
-        starts.store(row, sort.count_below(thread, buffer, rows.size, span, [search]))
+    def work(thread: Thread, pair: Array, buffer: Buffer, starts: Buffer) -> None:
+        # Two searches at once hide half of the wait for each load.
+        searches = [(pair * 0, (2 * pair + k).astype(rows.dtype)) for k in (0, 1)]
+        starts.store(2 * pair, sort.count_below(thread, buffer, rows.size, span, searches))
 
-    result = jax.ShapeDtypeStruct((size + 1,), np.uint32)
-    [starts] = launch_each("find_starts", size + 1, work, rows, [result])
+    pairs = size // 2 + 1
+    [starts] = launch_each(
+        "find_starts", pairs, work, rows, [jax.ShapeDtypeStruct((pairs, 2), np.uint32)]
+    )
     return Runs(size, rows.size, rows, starts, adjoining=True)
 
 
