@@ -120,7 +120,7 @@ print(jax.make_jaxpr(everything)(row, jnp.array([2, 0])))
 
 # %% [markdown]
 # `polar`, `exp`, `neg` and `gather` have two routes. `"xla"` lowers through `jax.lax`, and
-# `"pallas"` runs a kernel, in the Pallas interpreter on a CPU. The default, `"auto"`, picks one
+# `"pallas"` runs a kernel, in a checking interpreter on a CPU. The default, `"auto"`, picks one
 # from the platform.
 
 # %%

@@ -1,1 +1,1 @@
-"""Mosaic GPU kernels. On CPU the same bodies run in the Pallas interpreter."""
+"""Mosaic GPU kernels. On CPU the same bodies run in a checking interpreter."""

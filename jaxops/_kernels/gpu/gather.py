@@ -19,7 +19,7 @@ _VECTORS = 2
 _ROUND = 16
 """The same, for a slice that goes through shared memory."""
 _STAGE_BYTES = 64 * 1024
-"""The most shared memory for a block that still leaves three blocks on a multiprocessor."""
+"""The most shared memory for a block that leaves three on a multiprocessor of an H100."""
 
 
 def obstacle(dtype: np.dtype) -> str | None:
