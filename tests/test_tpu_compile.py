@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxops
-from cases import TPU_KERNEL_CASES, on_routes, over, value_and_vjp
+from cases import TPU_KERNEL_CASES, indexing, on_routes, over, value_and_vjp
 from jaxops.bench import tpu
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs libtpu")
@@ -52,10 +52,26 @@ def gather_and_gradient(x, indices, **options):
     return value, vjp(value)
 
 
-@pytest.mark.parametrize("shape", [(7, 19), (1024, 512)], ids=["odd", "large"])
 @over(CASES)
-def test_value_and_gradient_compile(case, shape, device, rng):
-    text = tpu.compiled_text(value_and_vjp(case), arguments(case, rng, shape), device)
+def test_value_and_gradient_compile(case, device, rng):
+    text = tpu.compiled_text(value_and_vjp(case), arguments(case, rng, (7, 19)), device)
+    assert (KERNEL in text) == (case.route == "pallas")
+
+
+# The compiler is slow over a large gather of narrow rows, in plain JAX too. The rows that would
+# have one get a smaller test of their own.
+NARROW = [*indexing.SUMS, "take_along_axis"]
+
+
+@over([case for case in CASES if case.name not in NARROW])
+def test_large_operands_compile(case, device, rng):
+    text = tpu.compiled_text(value_and_vjp(case), arguments(case, rng, (1024, 512)), device)
+    assert (KERNEL in text) == (case.route == "pallas")
+
+
+@over([case for case in CASES if case.name in NARROW])
+def test_long_lists_of_indices_compile(case, rng):
+    text = tpu.compiled_text(value_and_vjp(case), arguments(case, rng, (2100,)), tpu.device("v5e"))
     assert (KERNEL in text) == (case.route == "pallas")
 
 

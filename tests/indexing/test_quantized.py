@@ -2,8 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from ways import XLA, Way, assert_rounded_once, assert_within_ulps, draw, padded, reduced, rows_at
 
-from jaxops import Quantized, gather
+from jaxops import Quantized, gather, gather_reduce
 
 BYTES = np.arange(6, dtype=np.uint8).reshape(2, 3)
 KINDS = pytest.mark.parametrize("dtype, zero_point", [("uint8", 127), ("uint8", 0), ("int8", -128)])
@@ -134,3 +135,123 @@ def test_other_bad_calls():
         Quantized.from_float(1.0, 1, 0, np.int16)
     with pytest.raises(ValueError, match="Quantized: scale must be positive"):
         Quantized.from_float(1.0, 0, 0)
+
+
+def test_ties_may_go_to_the_even_multiple():
+    x = np.float32([0.125, 0.625, 0.375, -0.125, -0.375, 0.126])
+    for rounding, values in ("even", [10, 12, 12, 10, 8, 11]), ("away", [11, 13, 12, 9, 8, 11]):
+        for zero_point in 10, 11:  # ONNX rounds before it adds the zero point.
+            q = Quantized.from_float(x, 0.25, zero_point, rounding=rounding)
+            assert_quantized(q, np.uint8(values) + (zero_point - 10), 0.25, zero_point)
+    with pytest.raises(ValueError, match=r"from_float: rounding must be one of .* got 'up'"):
+        Quantized.from_float(x, 1, 0, rounding="up")
+
+
+def test_each_row_keeps_its_scale_and_a_new_one_does_not_recompile(route):
+    traces = []
+
+    @jax.jit
+    def second_row(q):
+        traces.append(q)
+        return gather(q, 1, implementation=route).dequantize()
+
+    for factor in 1, 3:
+        q = Quantized(np.int8([[10, 20]] * 2), factor * np.float32([[0.5], [2]]), 0)
+        assert_rounded_once(second_row(q), [20 * factor, 40 * factor])
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("scalar", [np.float32, np.array, jnp.asarray, lambda x: x])
+def test_a_known_scalar_is_static_and_a_traced_one_is_a_leaf(scalar):
+    q = Quantized(BYTES, scalar(0.5), jnp.asarray(3))
+    assert (len(jax.tree.leaves(q)), type(q.scale), type(q.zero_point)) == (1, float, int)
+    traced = jax.jit(lambda *parameters: Quantized(BYTES, *parameters))(scalar(0.5), 3)
+    assert len(jax.tree.leaves(traced)) == 3
+    assert_rounded_once(gather(traced, [1, 2]).dequantize(), [[0, 0.5, 1], [0, 0, 0]])
+
+
+def test_dequantize_rounds_once_to_its_dtype():
+    q = Quantized(every_value("uint8"), 1.1, 3)
+    exact = (every_value("uint8") - 3.0) * np.float32(1.1)
+    assert_rounded_once(q.dequantize(jnp.bfloat16), exact, "bfloat16")
+    with jax.enable_x64():
+        assert_rounded_once(q.dequantize("f8"), (every_value("uint8") - 3.0) * 1.1, "float64")
+    with pytest.raises(TypeError, match=r"Quantized\.dequantize: dtype must be a float; got int8"):
+        q.dequantize("int8")
+
+
+TABLE = (5, 2, 3)
+PARAMETERS = {
+    "static": (None, None),
+    "one-for-all": ((1, 1, 1), (1, 1, 1)),
+    "rows": ((5, 1, 1), (5, 1, 1)),
+    "row-scales": ((5, 1, 1), None),
+    "row-zero-points": (None, (5, 1, 1)),
+    "heads": ((5, 2, 1), (1, 2, 1)),
+    "columns": ((1, 1, 3), (1, 2, 3)),
+    "rows-and-columns": ((5, 1, 1), (1, 1, 3)),
+    "elements": (TABLE, TABLE),
+}
+every_kind = pytest.mark.parametrize("kind", PARAMETERS)
+
+
+def quantized(rng, kind):
+    """A table with parameters of this kind, and its real values."""
+    scale, zero_point = PARAMETERS[kind]
+    scale = 2 ** rng.integers(-2, 3, scale).astype("f4") if scale else 0.5
+    zero_point = rng.integers(-9, 9, zero_point).astype("i4") if zero_point else 3
+    values = rng.integers(-128, 128, TABLE).astype("i1")
+    return Quantized(values, scale, zero_point), (values.astype("f8") - zero_point) * scale
+
+
+@every_kind
+def test_gather_keeps_every_kind_of_parameter_and_fills_with_zero(kind, rng):
+    q, real = quantized(rng, kind)
+    indices = np.int32([[1, 0], [9, 1]])
+    for axis in 0, 2:
+        rows = gather(q, indices, axis)
+        expected = rows_at(np.moveaxis(real, axis, 0), indices)
+        assert_rounded_once(rows.dequantize(), np.moveaxis(expected, (0, 1), (axis, axis + 1)))
+    back = Quantized.from_float(real, q.scale, q.zero_point, "int8")
+    np.testing.assert_array_equal(back.values, q.values)
+
+
+@every_kind
+def test_gather_reduce_reads_every_kind_of_parameter(kind, rng, route):
+    (q, real), indices = quantized(rng, kind), np.int32([[0, 4, -1], [5, 5, -1], [2, 2, 1]])
+    weights, inside = draw(rng, (3, 3, 2)), ((indices >= 0) & (indices < 5))[..., None, None]
+    expected = (rows_at(real, indices) * weights[..., None]).sum(1)
+    weights[~inside[..., 0, 0]] = np.inf
+    assert_rounded_once(Way(route)(gather_reduce, q, indices, weights=weights), expected)
+    if route == "xla":
+        mean = rows_at(real, indices).sum(1) / inside.sum(1).clip(1)
+        groups = {"offsets": np.int32([0, 3, 6, 9]), "reduce": "mean"}
+        assert_within_ulps(XLA(gather_reduce, q, indices.ravel(), **groups), mean)
+        largest = np.where(inside.any(1), rows_at(real, indices, -np.inf).max(1), 0)
+        result = XLA(gather_reduce, q, indices, reduce="max", dtype="bfloat16")
+        assert_rounded_once(result, largest, "bfloat16")
+
+
+def test_gather_reduce_is_differentiable_in_the_scales_and_the_weights(rng, route):
+    (q, real), indices, weights = quantized(rng, "rows"), padded(rng, (4, 3), 5), draw(rng, (4, 3))
+
+    def gradients(scale, weights, **options):
+        def total(scale, weights):
+            table = Quantized(q.values, scale, q.zero_point)
+            return gather_reduce(table, indices, weights=weights, **options).sum()
+
+        return jax.grad(total, (0, 1))(scale, weights)
+
+    in_scale, in_weights = Way(route)(gradients, q.scale, weights)
+    sums = real.sum((1, 2), keepdims=True)
+    assert_rounded_once(in_scale, sums / q.scale * reduced(weights, indices, 5)[:, None, None])
+    assert_rounded_once(in_weights, rows_at(sums.ravel(), indices))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_gather_reduce_of_no_rows_and_in_float64(reduce):
+    empty = Quantized(BYTES[:0], np.ones((0, 1), "f4"), 1)
+    assert_rounded_once(gather_reduce(empty, [0, -1], reduce=reduce), np.zeros(3))
+    with jax.enable_x64():
+        row = gather_reduce(Quantized(BYTES, 0.1, 0), [1], reduce=reduce, dtype="f8")
+    assert_rounded_once(row, BYTES[1] * 0.1, "float64")

@@ -212,9 +212,13 @@ def take_along_axis(
         unique_indices=unique_indices,
     )
     shape = (math.prod(np.shape(x)),) if axis is None else np.shape(x)
-    checked = checked_axis(name, axis or 0, len(shape))
+    checked = checked_axis(name, 0 if axis is None else axis, len(shape))
     params |= _out_of_range(name, x, mode, fill_value)
     indices = checked_indices(name, indices, shape[checked], checked, mode, wrap_negative_indices)
+    if axis is None and indices.ndim != 1:
+        raise ValueError(
+            f"{name}: with axis=None, indices must have one axis; got the shape {indices.shape}."
+        )
     options = frozen(axis=None if axis is None else checked, **params)
     return Call(_take_along_axis, (x, indices), implementation, options)
 

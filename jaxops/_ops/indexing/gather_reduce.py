@@ -277,7 +277,7 @@ def _reads_bytes(x: Quantized, reduce: str, dtype: np.dtype) -> bool:
     """Whether `_quantized_sum` serves. Scales along a row would make weights as big as rows."""
     scale = np.shape(x.scale)
     each_element = len(scale) > 1 and scale[0] != 1 and scale[-1] != 1
-    return reduce != "max" and not each_element and dtype.kind != "c"
+    return reduce != "max" and not each_element and dtype.kind != "c" and x.shape[0] != 0
 
 
 @jitted
@@ -302,7 +302,9 @@ def _gather_reduce(
     for name, factor in zip(("x", "weights"), factors):
         (check_real if reduce == "max" else check_number)(_NAME, name, factor)
     common, weak_type = (inexact_type if reduce == "mean" else common_type)(*factors)
-    common = jnp.result_type(int) if common == np.bool_ else common
+    common = jnp.result_type(int) if common == np.bool_ and reduce == "sum" else common
+    if common.kind == "c" and dtype is not None and dtype.kind != "c":
+        raise TypeError(f"{_NAME}: dtype must be complex for complex operands; got {dtype}.")
     # The sum runs at the wider of the operands' precision and the result's.
     with jax.numpy_dtype_promotion("standard"):
         working = working_dtype(
@@ -312,16 +314,16 @@ def _gather_reduce(
         )
     dtype, weak_type = (common, weak_type) if dtype is None else (dtype, False)
 
-    if isinstance(x, Quantized) and _reads_bytes(x, reduce, working):
+    if isinstance(x, Quantized) and not _reads_bytes(x, reduce, working):
+        x = x.dequantize(jnp.finfo(working).dtype)
+    if isinstance(x, Quantized):
         rows = _quantized_sum(
             edges, x, None if weights is None else weights.astype(working), working
         )
     elif reduce == "max":
-        x = x.dequantize() if isinstance(x, Quantized) else x
         rows = edges.reduce(gather_max_p, x, dtype=x.dtype)
         rows = jnp.where(edges.counts(rows) > 0, rows, jnp.zeros((), rows.dtype))
     else:
-        x = x.dequantize() if isinstance(x, Quantized) else x
         arrays = [
             a.astype(working) if working.kind == "c" else a for a in (x, weights) if a is not None
         ]

@@ -85,13 +85,8 @@ def _scatter_add(request: Request, x: Array, indices: Array, updates: Array) -> 
             f"shape {indices.shape} and axis {axis}; got {updates.shape}."
         )
     params["out_sharding"] = params["out_sharding"] or sharding_of(jax.typeof(x))
-    updates = jnp.broadcast_to(convert(updates, *common), shape)
-    return bind(
-        scatter_add_p,
-        updates,
-        indices,
-        convert(x, *common),
-        batch_dims=0,
-        size=x.shape[axis],
-        **params,
-    )
+    # JAX's sum of two bools is their "or", and XLA does not add them.
+    summed = (np.dtype(np.int32), False) if common[0] == np.bool_ else common
+    x, updates = convert(x, *summed), jnp.broadcast_to(convert(updates, *summed), shape)
+    total = bind(scatter_add_p, updates, indices, x, batch_dims=0, size=x.shape[axis], **params)
+    return convert(total, *common)

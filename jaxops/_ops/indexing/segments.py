@@ -101,7 +101,7 @@ def segment_sum(
     16-bit floats are summed in float32 and rounded once.
 
     Args:
-        data: numbers, whose shape starts with that of `segment_ids`.
+        data: numbers, whose shape starts with that of `segment_ids`. Bools are counted.
         segment_ids: integers. Those outside ``[0, num_segments)``, such as -1, are padding: they
             add nothing, and get a zero gradient.
         num_segments: the length of the result. It may not be traced. By default it is one more
@@ -123,6 +123,7 @@ def segment_sum(
 @jitted
 def _sum(request: Request, data: Array, ids: Array) -> Array:
     check_number("segment_sum", "data", data)
+    data = data.astype(int) if data.dtype == np.bool_ else data
     return bind(scatter_add_p, data, ids, **_table_params(request, data, ids))
 
 

@@ -215,6 +215,8 @@ def batch(
         out_dim, axis = batch_dims, axis + 1
     elif dims[0] is None and primitive is gather_p:  # More indices into the same table.
         operands, out_dim = [operands[0], moved(1, batch_dims)], axis
+        for promise in "indices_are_sorted", "unique_indices":  # Each held for one member only.
+            params.pop(promise, None)
     else:
         operands = [moved(k, 0) for k in range(len(operands))]
         out_dim, axis, batch_dims = 0, axis + 1, batch_dims + 1

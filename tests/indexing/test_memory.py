@@ -1,0 +1,75 @@
+"""Temporary memory grows with the indices and the result. These programs are only compiled."""
+
+import functools
+
+import jax
+import pytest
+from ways import ON_GPU, WAYS, XLA_WAYS, over_ways, with_gradient
+
+from jaxops import Quantized, gather, gather_reduce, scatter_add, take_along_axis
+
+# The interpreter's memory says nothing of a kernel's.
+every_way = over_ways(WAYS if ON_GPU else XLA_WAYS)
+spec = jax.ShapeDtypeStruct
+
+
+def temporary_bytes(way, function, *specs):
+    call = functools.partial(function, implementation=way.implementation)
+    return way.compile(call, *specs).memory_analysis().temp_size_in_bytes
+
+
+def gradient(cotangent, *args, op, **options):
+    return with_gradient(op)(cotangent, *args, **options)[1]
+
+
+@every_way
+@pytest.mark.parametrize("count", [1, 4])
+def test_the_gradient_of_a_label_pick_builds_nothing_like_the_logits(way, count):
+    for batch in 819, 8192:
+        picks, logits = (batch, count), spec((batch, 128256), "bfloat16")
+        function = functools.partial(gradient, op=take_along_axis)
+        size = temporary_bytes(way, function, spec(picks, "bfloat16"), logits, spec(picks, "i4"))
+        assert size <= 2**20 + 256 * batch * count
+
+
+@every_way
+def test_the_gradient_of_a_few_rows_of_halves_builds_no_second_table(way):
+    for rows in 10**5, 10**6:
+        specs = spec((256, 64), "bfloat16"), spec((rows, 64), "bfloat16"), spec((256,), "i4")
+        assert temporary_bytes(way, functools.partial(gradient, op=gather), *specs) <= 2**21
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("width", [1, 64])
+def test_scatter_add_to_a_donated_table_costs_what_its_indices_cost(dtype, width):
+    for rows in 10**6, 10**7:
+        specs = spec((rows, width), dtype), spec((1024,), "i4"), spec((1024, width), dtype)
+        memory = jax.jit(scatter_add, donate_argnums=0).lower(*specs).compile().memory_analysis()
+        assert memory.alias_size_in_bytes == memory.output_size_in_bytes
+        assert memory.temp_size_in_bytes <= 2**21
+
+
+@every_way
+@pytest.mark.parametrize("form", ["bags", "segments", "max", "quantized"])
+def test_gather_reduce_and_its_gradients_never_store_the_rows(way, form):
+    rows, width, groups = 1024, 2048, 1024
+
+    def function(cotangent, x, weights, indices, ids, **options):
+        if form != "bags":
+            options |= {"segment_ids": ids, "num_segments": groups}
+
+        def reduced(x, weights):
+            if form == "max":
+                return gather_reduce(x, indices, reduce="max", **options)
+            table = Quantized(x.astype("i1"), x[:, :1], 3) if form == "quantized" else x
+            return gather_reduce(table, indices, weights=weights, **options)
+
+        value, vjp = jax.vjp(reduced, x, weights)
+        return value, vjp(cotangent)
+
+    for count in 2**18, 10 * 2**18:
+        edges = (groups, count // groups) if form == "bags" else (count,)
+        tables = spec((groups, width), "f4"), spec((rows, width), "f4")
+        lists = spec(edges, "f4"), spec(edges, "i4"), spec(edges, "i4")
+        # The rows would take 8192 bytes for each index.
+        assert temporary_bytes(way, function, *tables, *lists) <= 2**26 + 512 * count
