@@ -111,7 +111,12 @@ def test_gather_checks_against_the_values():
         ((BYTES, None, 0), TypeError, "scale must be a number.* got None"),
         ((BYTES, "0.5", 0), TypeError, "scale must be a number.* got '0.5'"),
         ((BYTES, np.complex64(1), 0), TypeError, "scale must be a number"),
-        ((BYTES, np.ones(1), 0), TypeError, "scale must be a number"),
+        ((BYTES, np.ones(1), 0), ValueError, r"scale must be a scalar, or .* got the shape \(1,\)"),
+        ((BYTES, np.ones((3, 1)), 0), ValueError, r"scale .* \(2, 3\); got the shape \(3, 1\)"),
+        ((BYTES, np.ones((2, 1), "i4"), 0), TypeError, "scale must be floats; got int32"),
+        ((BYTES, 1, np.ones((2, 1), "f4")), TypeError, "zero_point must be integers; got float32"),
+        ((BYTES, np.float32([[1], [0]]), 0), ValueError, "scale must be positive.* got 0.0"),
+        ((BYTES, 1, np.int32([[1], [256]])), ValueError, "zero_point must be in .* got 256"),
         ((BYTES, 1, 0.0), TypeError, ".*zero_point an integer.* got 1 and 0.0"),
         *(((BYTES, s, 0), ValueError, f"scale .* got {s}") for s in (0.0, -1.0, np.inf, np.nan)),
         ((BYTES, 1, -1), ValueError, r"zero_point must be in \[0, 255\] for uint8; got -1"),
@@ -125,8 +130,6 @@ def test_bad_arguments(arguments, error, message):
 
 
 def test_other_bad_calls():
-    with pytest.raises(TypeError, match=r"Quantized: .* traced"):
-        jax.jit(lambda scale: Quantized(BYTES, scale, 0))(1.0)
     with pytest.raises(TypeError, match="Quantized: values must be uint8 or int8; got key"):
         Quantized(jax.random.key(0), 1, 0)
     with pytest.raises(TypeError, match=r"Quantized\.from_float: x must be real.* got complex"):
@@ -170,9 +173,10 @@ def test_a_known_scalar_is_static_and_a_traced_one_is_a_leaf(scalar):
     assert_rounded_once(gather(traced, [1, 2]).dequantize(), [[0, 0.5, 1], [0, 0, 0]])
 
 
-def test_dequantize_rounds_once_to_its_dtype():
+def test_dequantize_computes_in_float32_or_wider():
     q = Quantized(every_value("uint8"), 1.1, 3)
     exact = (every_value("uint8") - 3.0) * np.float32(1.1)
+    exact = exact.astype("f4")  # The product is a float32.
     assert_rounded_once(q.dequantize(jnp.bfloat16), exact, "bfloat16")
     with jax.enable_x64():
         assert_rounded_once(q.dequantize("f8"), (every_value("uint8") - 3.0) * 1.1, "float64")

@@ -29,6 +29,7 @@ def checked_indices(
     mode: str = "fill",
     wrap_negative: bool = True,
     name: str = "indices",
+    is_item: bool = False,
 ) -> Any:
     """Checked indices as a JAX array, a spec, or a NumPy array that JAX will not truncate."""
     if isinstance(indices, list | tuple | range):
@@ -36,7 +37,7 @@ def checked_indices(
             return _stack(
                 op,
                 [
-                    checked_indices(op, i, size, axis, mode, wrap_negative, "each index")
+                    checked_indices(op, i, size, axis, mode, wrap_negative, name, is_item=True)
                     for i in indices
                 ],
                 size,
@@ -48,13 +49,11 @@ def checked_indices(
         indices = np.array(indices, dtype=object)
     else:
         indices = jnp.asarray(indices) if export.is_symbolic_dim(indices) else indices
-        indices = operand(op, name, indices)
+        indices = operand(op, "each index" if is_item else name, indices)
         if not isinstance(indices, Array | jax.ShapeDtypeStruct):
             indices = np.asarray(indices)
         if getattr(indices.dtype, "kind", None) not in ("i", "u"):
-            check_dtype(
-                op, "indices" if name == "each index" else name, indices, "integers", jnp.integer
-            )
+            check_dtype(op, name, indices, "integers", jnp.integer)
     if mode == "raise":
         _check_range(op, indices, size, axis, wrap_negative)
     return _narrow(op, indices, size, mode) if isinstance(indices, np.ndarray) else indices
