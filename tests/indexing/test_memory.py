@@ -18,6 +18,12 @@ def temporary_bytes(way, function, *specs):
     return way.compile(call, *specs).memory_analysis().temp_size_in_bytes
 
 
+def of_any_scatter(table):
+    """What XLA needs to set one element. With JAX 0.10 on a CPU, it widens a table of halves."""
+    function = jax.jit(lambda x, i: x.at[i, i].set(1), donate_argnums=0)
+    return function.lower(table, spec((2,), "i4")).compile().memory_analysis().temp_size_in_bytes
+
+
 def gradient(cotangent, *args, op, **options):
     return with_gradient(op)(cotangent, *args, **options)[1]
 
@@ -29,14 +35,15 @@ def test_the_gradient_of_a_label_pick_builds_nothing_like_the_logits(way, count)
         picks, logits = (batch, count), spec((batch, 128256), "bfloat16")
         function = functools.partial(gradient, op=take_along_axis)
         size = temporary_bytes(way, function, spec(picks, "bfloat16"), logits, spec(picks, "i4"))
-        assert size <= 2**20 + 256 * batch * count
+        assert size <= 2**20 + 256 * batch * count + (count > 1) * of_any_scatter(logits)
 
 
 @every_way
 def test_the_gradient_of_a_few_rows_of_halves_builds_no_second_table(way):
     for rows in 10**5, 10**6:
         specs = spec((256, 64), "bfloat16"), spec((rows, 64), "bfloat16"), spec((256,), "i4")
-        assert temporary_bytes(way, functools.partial(gradient, op=gather), *specs) <= 2**21
+        size = temporary_bytes(way, functools.partial(gradient, op=gather), *specs)
+        assert size <= 2**21 + of_any_scatter(specs[1])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -46,7 +53,7 @@ def test_scatter_add_to_a_donated_table_costs_what_its_indices_cost(dtype, width
         specs = spec((rows, width), dtype), spec((1024,), "i4"), spec((1024, width), dtype)
         memory = jax.jit(scatter_add, donate_argnums=0).lower(*specs).compile().memory_analysis()
         assert memory.alias_size_in_bytes == memory.output_size_in_bytes
-        assert memory.temp_size_in_bytes <= 2**21
+        assert memory.temp_size_in_bytes <= 2**21 + of_any_scatter(specs[0])
 
 
 @every_way

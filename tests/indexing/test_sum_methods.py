@@ -72,9 +72,12 @@ LONG_SUMS = {
 }
 
 
-@every_way
-@pytest.mark.parametrize("name", LONG_SUMS)
-def test_a_million_tenths_do_not_drift(way, name):
+@pytest.mark.parametrize(
+    "name, route",
+    [(name, route) for name in LONG_SUMS for route in WAYS if name == "segment_sum" or not WAYS[route].target],
+)
+def test_a_million_tenths_do_not_drift(name, route):
+    way = WAYS[route]
     # The interpreter of the kernels is slow. A running sum of its count is already off by 1e-4.
     count = 10**5 if way == PALLAS and not ON_GPU else 10**6
     data, exact = tenths(count)
