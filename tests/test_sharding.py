@@ -1,8 +1,6 @@
 """Every op on eight virtual CPU devices, and lowered for a mesh of CUDA devices."""
 
 import functools
-import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +8,13 @@ import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from meshes import collectives, cpu_mesh, place
 
 import jaxops
 from cases import CASES, KERNEL_CASES, assert_close, on_routes, over, problem, value_and_vjp
 
 SHAPE = (4, 2)
 SPEC = P("x", "y")
-COLLECTIVE = re.compile(
-    r"= (\(.*?\)|\S+) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)\("
-)
-
-
-def cpu_mesh(kind):
-    return jax.make_mesh((4, 2), ("x", "y"), (kind,) * 2, devices=jax.devices("cpu"))
 
 
 def specs(case, args, spec=SPEC):
@@ -30,20 +22,6 @@ def specs(case, args, spec=SPEC):
     operands = [P() if i in case.whole else spec for i in range(len(args) - 1)]
     gradients = tuple(s for s, x in zip(operands, args[1:]) if x.dtype.kind in "fc")
     return (spec, *operands), (spec, gradients)
-
-
-def place(mesh, args, in_specs):
-    return [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(args, in_specs)]
-
-
-def collectives(function, *args):
-    """The kind of each collective, and the bytes of its result."""
-    found = COLLECTIVE.findall(jax.jit(function).lower(*args).compile().as_text())
-    return [
-        (kind, max(int(bits or 8), 8) // 8 * math.prod(map(int, filter(None, dims.split(",")))))
-        for types, kind in found
-        for bits, dims in re.findall(r"[a-z](\d*)\[([\d,]*)\]", types)
-    ]
 
 
 def check_whole_mesh(case, rng, mesh):

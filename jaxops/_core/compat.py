@@ -3,9 +3,21 @@
 from typing import Any
 
 import jax
+from jax.extend.sharding import get_hlo_sharding_from_serialized_proto
 
 READ_ONLY_REF: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12) else {}
 """Arguments of `plgpu.RefType` for a ref that is only read. From 0.12 a kernel must say so."""
 
 LOWEST_CAPABILITY = 8.0 if jax.__version_info__ >= (0, 11) else 9.0
 """The oldest CUDA GPU for the kernels. Before 0.11, Mosaic GPU always emits Hopper instructions."""
+
+
+def uses_gspmd() -> bool:
+    """Whether the older partitioner stands in for Shardy. From 0.12 the setting has no effect."""
+    return jax.__version_info__ < (0, 12) and not jax.config.values["jax_use_shardy_partitioner"]
+
+
+def hlo_sharding(sharding: Any) -> Any:
+    """XLA's form of a `GSPMDSharding`. No method gives it, but the sharding is pickled as it."""
+    _, (_, proto, *_) = sharding.__reduce__()
+    return get_hlo_sharding_from_serialized_proto(proto.SerializeToString())

@@ -17,6 +17,7 @@ from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
 from jaxops._core.lowering import Kernel, Routes
+from jaxops._core.partitioner import Shards
 from jaxops._core.primitive import Rule, bind, define, is_zero, of_operands
 
 
@@ -32,14 +33,13 @@ def _batch(primitive: Primitive, operands: Sequence[Array], dims: Any, **params:
     return result, [0] * len(result) if primitive.multiple_results else 0
 
 
-def _per_shard(local: Rule, shard_map: Rule, avals_in: Any, avals_out: Any, **params: Any) -> Rule:
+def _per_shard(local: Rule, avals_in: Any, avals_out: Any, **params: Any) -> Shards:
     shape, spec = avals_out[0].shape, avals_out[0].sharding.spec
     specs = tuple(
         PartitionSpec(*(s if d == n else None for d, n, s in zip(a.shape, shape, spec.partitions)))
         for a in avals_in
     )
-    mapped = shard_map(functools.partial(local, **params), in_specs=specs, out_specs=spec)
-    return lambda *operands: mapped(*map(jax.sharding.reshard, operands, specs))
+    return Shards(functools.partial(local, **params), specs, spec)
 
 
 def broadcast_like(x: Array, like: ShapedArray) -> Array:

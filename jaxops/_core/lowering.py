@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 from jaxops._core.errors import check_option
+from jaxops._core.partitioner import Labels, Shards, can_call_back, lower_by_shard
 from jaxops._core.target import Target, abstract_device, is_static, sharing_devices, target_of
 
 KERNEL_SCOPE = "jaxops_pallas"
@@ -53,16 +54,21 @@ class Routes:
     Attributes:
         op: the name that errors give, unless the primitive's parameter `op` has another.
         xla: ``xla(target, *operands, **params)``, in lax ops.
-        per_shard: ``per_shard(local, shard_map, avals_in, avals_out, **params)`` gives a function
-            of whole operands that runs `local` on each shard of an explicit mesh, or None if the
-            op is not local to a shard.
+        per_shard: ``per_shard(local, avals_in, avals_out, **params)`` gives the `Shards` that run
+            `local` on each shard of an explicit mesh, or None if the op is not local to a shard.
         kernels: by back end, "gpu" or "tpu".
+        labels: ``labels(avals_in, avals_out, **params)``. With them, `per_shard` also serves where
+            the compiler chooses the shardings, and must then accept any.
+        splits_well: ``splits_well(target, *operands, **params)`` says that the compiler's own split
+            of the XLA route is as good as that.
     """
 
     op: str
     xla: Callable[..., Any]
-    per_shard: Callable[..., Callable[..., Any] | None]
+    per_shard: Callable[..., Shards | None]
     kernels: Mapping[str, Kernel] = dataclasses.field(default_factory=dict)
+    labels: Callable[..., Labels] | None = None
+    splits_well: Callable[..., bool] = never
 
 
 def _kernel_obstacle(
@@ -80,18 +86,17 @@ def _kernel_obstacle(
     return kernel.obstacle(*operands, **params)
 
 
-def compute(
-    routes: Routes, target: Target, *operands: jax.Array, implementation: str = "xla", **params: Any
-) -> Any:
-    """Runs the route that `implementation` asks for."""
-    xla = functools.partial(routes.xla, target, *operands, **params)
+def _chosen_kernel(
+    routes: Routes, target: Target, *operands: Any, implementation: str = "xla", **params: Any
+) -> Kernel | None:
+    """The kernel that `implementation` asks for, or None for the XLA route."""
     if implementation == "xla" or any(x.size == 0 for x in operands):
-        return xla()  # With an empty operand there is nothing for a kernel to compute.
+        return None  # With an empty operand there is nothing for a kernel to compute.
     kernel = routes.kernels.get("tpu" if target.platform == "tpu" else "gpu")
     obstacle = _kernel_obstacle(kernel, target, *operands, **params)
     if kernel is None or obstacle:
         if implementation == "auto":
-            return xla()
+            return None
         raise ValueError(
             f"{params.get('op', routes.op)}: implementation='pallas' cannot serve this call: "
             f"{obstacle}. 'auto' and 'xla' can."
@@ -99,7 +104,17 @@ def compute(
     if implementation == "auto" and not (
         target.platform == "cuda" and kernel.preferred(target, *operands, **params)
     ):
-        return xla()
+        return None
+    return kernel
+
+
+def compute(
+    routes: Routes, target: Target, *operands: jax.Array, implementation: str = "xla", **params: Any
+) -> Any:
+    """Runs the route that `implementation` asks for."""
+    kernel = _chosen_kernel(routes, target, *operands, implementation=implementation, **params)
+    if kernel is None:
+        return routes.xla(target, *operands, **params)
     with jax.named_scope(KERNEL_SCOPE):
         return kernel.run(target, *operands, **params)
 
@@ -129,6 +144,59 @@ def _checked(op: str, function: Callable[..., Any], avals: Any, *operands: jax.A
     return results
 
 
+def _rule(
+    op: str, target: Target, mesh: AbstractMesh, function: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`function` as a lowering rule. With an empty `mesh`, it sees arrays without shardings."""
+
+    def rule(ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
+        avals_in: Sequence[Any] = ctx.avals_in
+        avals = [
+            ShapedArray(a.shape, a.dtype, sharding=None if mesh.empty else a.sharding)
+            for a in avals_in
+        ]
+        with tracing_settings(target), jax.sharding.use_abstract_mesh(mesh):
+            lowered = mlir.lower_fun(functools.partial(_checked, op, function, ctx.avals_out))
+            return lowered(ctx.replace(avals_in=avals), *args)
+
+    return rule
+
+
+def _mapped(shards: Shards, mesh: AbstractMesh, *operands: jax.Array) -> Any:
+    """Brings whole operands to the shardings of `shards`, and runs its function on each shard."""
+    return jax.shard_map(
+        shards.function,
+        mesh=mesh,
+        in_specs=tuple(shards.in_specs),
+        out_specs=shards.out_specs,
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+        check_vma=False,
+    )(*map(jax.sharding.reshard, operands, shards.in_specs))
+
+
+def _is_explicit(ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> bool:
+    """Whether the arrays' types say all about their shardings."""
+    devices = math.prod(mesh.shape[axis] for axis in mesh.explicit_axes)
+    return is_static(ctx) and bool(mesh.explicit_axes) and sharing_devices(ctx) == devices
+
+
+def _gains_by_shard(
+    routes: Routes, ctx: mlir.LoweringRuleContext, target: Target, **params: Any
+) -> bool:
+    """Whether each shard should run a route of its own, once the compiler has chosen the shards."""
+    avals: Sequence[Any] = (*ctx.avals_in, *ctx.avals_out)
+    if not (target.partitioned and can_call_back(ctx, target.platform) and is_static(ctx)):
+        return False
+    if any(aval.size == 0 for aval in avals):
+        return False
+    if _chosen_kernel(
+        routes, dataclasses.replace(target, partitioned=False), *ctx.avals_in, **params
+    ):
+        # A CPU runs kernels in a host callback, and it would then be too late to add one.
+        return target.platform != "cpu"
+    return not routes.splits_well(target, *ctx.avals_in, **params)
+
+
 def lower(
     routes: Routes,
     platform: str,
@@ -138,32 +206,27 @@ def lower(
     **params: Any,
 ) -> Sequence[Any]:
     """The lowering rule of every primitive."""
-    avals_in: Sequence[Any] = ctx.avals_in
-    target = target_of(ctx, platform, alone)
+    target, mesh = target_of(ctx, platform, alone), ctx.avals_out[0].sharding.mesh
+    whole = functools.partial(compute, routes, target, **params)
+    local = functools.partial(compute, routes, dataclasses.replace(target, partitioned=False))
+    per_shard: Any = functools.partial(routes.per_shard, local, **params)
+    no_mesh = AbstractMesh((), (), abstract_device=abstract_device(ctx))
+    plain = functools.partial(_rule, routes.op, target, no_mesh)
 
-    function = None
-    mesh = ctx.avals_out[0].sharding.mesh
-    if (
-        is_static(ctx)
-        and mesh.explicit_axes
-        and sharing_devices(ctx) == math.prod(map(mesh.shape.get, mesh.explicit_axes))
-    ):
-        axes = set(mesh.axis_names) - set(mesh.manual_axes)
-        function = routes.per_shard(
-            functools.partial(compute, routes, dataclasses.replace(target, partitioned=False)),
-            functools.partial(jax.shard_map, mesh=mesh, axis_names=axes, check_vma=False),
-            ctx.avals_in,
-            ctx.avals_out,
-            **params,
+    if _is_explicit(ctx, mesh) and (shards := per_shard(ctx.avals_in, ctx.avals_out)):
+        rule = _rule(routes.op, target, mesh, functools.partial(_mapped, shards, mesh))
+        results = rule(ctx, *args)
+    elif routes.labels and _gains_by_shard(routes, ctx, target, **params):
+        results = lower_by_shard(
+            ctx,
+            args,
+            op=params.get("op", routes.op),
+            labels=routes.labels(ctx.avals_in, ctx.avals_out, **params),
+            shards=per_shard,
+            whole=whole,
+            rule_of=plain,
+            description=repr((ctx.primitive, target, sorted(params.items()))),
         )
-    if function is None:
-        # The routes see plain arrays, and the partitioner works from the results' shardings.
-        function = functools.partial(compute, routes, target, **params)
-        mesh = AbstractMesh((), (), abstract_device=abstract_device(ctx))
-    avals = [
-        ShapedArray(a.shape, a.dtype, sharding=None if mesh.empty else a.sharding) for a in avals_in
-    ]
-    with tracing_settings(target), jax.sharding.use_abstract_mesh(mesh):
-        rule = mlir.lower_fun(functools.partial(_checked, routes.op, function, ctx.avals_out))
-        results = rule(ctx.replace(avals_in=avals), *args)
+    else:  # The compiler splits the route, guided by the results' shardings.
+        results = plain(whole)(ctx, *args)
     return [lower_with_sharding_in_types(ctx, x, a) for x, a in zip(results, ctx.avals_out)]

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._math.dtypes import working_dtype
+from jaxops._math.words import bits, from_bits, signed
+
 State = tuple[Array, ...]
 """What stands for a group of terms: their sum, for example. A reduction's results are its state."""
 
@@ -56,6 +59,22 @@ def highest(dtype: Any) -> np.ndarray:
     if jnp.issubdtype(dtype, jnp.floating):
         return np.asarray(-lowest(dtype))
     return np.array(True if dtype == np.bool_ else jnp.iinfo(dtype).max, dtype)
+
+
+def _in_order(x: Array) -> Array:
+    """Turns a float's bits, as a signed integer, into one that is ordered like it, and back."""
+    return x ^ ((x >> (8 * x.dtype.itemsize - 1)) & np.iinfo(x.dtype).max)
+
+
+def to_key(x: Array, reduction: str) -> Array:
+    """Integers that are ordered like the floats `x`. A NaN wins the "max" or the "min"."""
+    words = _in_order(signed(bits(x.astype(working_dtype(x.dtype)))))
+    return jnp.where(jnp.isnan(x), getattr(np.iinfo(words.dtype), reduction), words)
+
+
+def from_key(key: Array) -> Array:
+    """The float, in the working dtype, that `to_key` made this of."""
+    return from_bits(_in_order(key))
 
 
 def softmax_shift(largest: Array) -> Array:

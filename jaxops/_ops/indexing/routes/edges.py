@@ -202,6 +202,10 @@ def _sum_per_shard(*args: Any, **params: Any) -> Any:
     return sharding.per_shard("sum", SUM_KINDS[params["weighting"]], *args, **params)
 
 
+def _sum_labels(*args: Any, **params: Any) -> Any:
+    return sharding.labels(SUM_KINDS[params["weighting"]], *args, **params)
+
+
 GATHER_SUM = Routes(
     "gather_reduce",
     edges_xla.gather_sum,
@@ -211,6 +215,8 @@ GATHER_SUM = Routes(
             functools.partial(_reduce_on_gpu, "sum"), _reduce_obstacle, _reduce_kernel_wins
         )
     },
+    _sum_labels,
+    edges_xla.splits_well,
 )
 GATHER_MAX = Routes(
     "gather_reduce",
@@ -221,10 +227,14 @@ GATHER_MAX = Routes(
             functools.partial(_reduce_on_gpu, "max"), _reduce_obstacle, _reduce_kernel_wins
         )
     },
+    functools.partial(sharding.labels, SUM_KINDS["none"]),
+    edges_xla.splits_well,
 )
 GATHER_DOT = Routes(
     "gather_reduce",
     edges_xla.gather_dot,
     functools.partial(sharding.per_shard, "sum", DOT_KINDS),
     {"gpu": Kernel(_dot_on_gpu, _dot_obstacle, _dot_kernel_wins)},
+    functools.partial(sharding.labels, DOT_KINDS),
+    edges_xla.splits_well,
 )

@@ -124,6 +124,17 @@ def reduce_edges(
     return _for_blocks(width, block, step, jnp.zeros((*table, heads, width), dtype)).reshape(shape)
 
 
+def splits_well(
+    target: Target, x: Array, *rest: Array, batch_dims: int, deterministic: bool, **_: Any
+) -> bool:
+    """Whether the route is the plain JAX line: atomics, and no loop."""
+    batch = lax.broadcast_shapes(*(array.shape[:batch_dims] for array in (x, *rest)))
+    edges = math.prod(batch) * max(ends.shape[-1] for ends in rest[:2])
+    width = math.prod(x.shape[batch_dims + 1 :])
+    is_free = xla_sums.uses_atomics(target) and not deterministic
+    return is_free and _block_width(edges, 1, width) == width
+
+
 def _is_empty(operands: tuple[Array, ...], table: tuple) -> bool:
     return 0 in table or any(0 in array.shape for array in operands)
 

@@ -110,14 +110,23 @@ def _sum_kernel_wins(
     return promises.deterministic or updates.size >= 2**25
 
 
+def _splits_well(target: Target, updates: Array, indices: Array, *_: Array, **params: Any) -> bool:
+    extents = _table(updates, indices, **params)[1]
+    return params.get("reduction") in ("max", "min") or xla_sums.splits_well(
+        target, extents, updates.dtype, _promises(**params)
+    )
+
+
 SCATTER_ADD = Routes(
     "gather",
     _sum_xla,
-    sharding.scatter_add_per_shard,
+    sharding.scatter_per_shard,
     {
         "gpu": Kernel(_sum_on_gpu, _gpu_obstacle, _sum_kernel_wins),
         "tpu": Kernel(_sum_on_tpu, lambda updates, *_, **__: tpu.obstacle(updates.dtype)),
     },
+    sharding.scatter_labels,
+    _splits_well,
 )
 
 
@@ -154,6 +163,8 @@ def _reduce_kernel_wins(
 SEGMENT_REDUCE = Routes(
     "segment_max",
     _reduce_xla,
-    sharding.segment_reduce_per_shard,
+    sharding.scatter_per_shard,
     {"gpu": Kernel(_reduce_on_gpu, _gpu_obstacle, _reduce_kernel_wins)},
+    sharding.scatter_labels,
+    _splits_well,
 )

@@ -13,8 +13,7 @@ from jaxops._core.target import Target
 from jaxops._math import fixed_point, sorted_sums, staged_sums
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import Extents, Lookup
-from jaxops._math.reductions import highest, lowest
-from jaxops._math.words import bits, from_bits, signed
+from jaxops._math.reductions import from_key, highest, lowest, to_key
 
 NARROW = 4
 """Up to this many elements in a row, two passes of integer atomics are faster than a sort."""
@@ -39,6 +38,14 @@ class Promises(NamedTuple):
 def uses_atomics(target: Target) -> bool:
     """Whether XLA's scatter adds in an order that varies."""
     return target.platform not in ("cpu", "tpu")
+
+
+def splits_well(target: Target, extents: Extents, dtype: np.dtype, promises: Promises) -> bool:
+    """Whether a sum is one plain scatter or less, which the compiler splits as it does JAX's."""
+    if promises.unique or 1 in (extents.count, extents.size):
+        return True
+    atomics = uses_atomics(target) and not promises.deterministic
+    return atomics or not jnp.issubdtype(dtype, jnp.inexact)
 
 
 def _hints(target: Target, promises: Promises) -> dict[str, Any]:
@@ -158,11 +165,6 @@ def summer(
     return sparse
 
 
-def _in_order(x: Array) -> Array:
-    """Turns a float's bits, as a signed integer, into one that is ordered like it, and back."""
-    return x ^ ((x >> (8 * x.dtype.itemsize - 1)) & np.iinfo(x.dtype).max)
-
-
 def extreme(
     target: Target, lookup: Lookup, rows: Array, reduction: str, promises: Promises
 ) -> Array:
@@ -173,25 +175,16 @@ def extreme(
     table = jnp.full(lookup.table_shape(rows.shape), identity(rows.dtype))
     if 0 in table.shape or 0 in rows.shape:
         return table
-    if lookup.size == 1:
-        kept = jnp.where(
-            lookup.spread(lookup.positions == 0, rows.shape), rows, identity(rows.dtype)
-        )
-        count = range(lookup.axis, lookup.axis + lookup.positions.ndim - lookup.batch_dims)
-        return getattr(kept, reduction)(tuple(count), initial=identity(rows.dtype)).reshape(
-            table.shape
-        )
-    hints = _hints(target, promises)
-    if not (
-        uses_atomics(target) and promises.deterministic and jnp.issubdtype(rows.dtype, jnp.floating)
-    ):
-        return lookup.put(scatter, table, rows, **hints)
-
     # Among floats, the order of atomics could decide the sign of a zero, or which NaN survives.
-    def keys(x: Array) -> Any:
-        words = _in_order(signed(bits(x.astype(working_dtype(x.dtype)))))
-        return jnp.where(jnp.isnan(x), getattr(np.iinfo(words.dtype), reduction), words)
-
-    return from_bits(_in_order(lookup.put(scatter, keys(table), keys(rows), **hints))).astype(
-        rows.dtype
-    )
+    # And a collective may not pass a NaN on.
+    unordered = uses_atomics(target) and promises.deterministic and lookup.size != 1
+    as_keys = jnp.issubdtype(rows.dtype, jnp.floating) and (unordered or target.partitioned)
+    empty = jnp.asarray(identity(rows.dtype))
+    terms, table, empty = (to_key(x, reduction) if as_keys else x for x in (rows, table, empty))
+    if lookup.size == 1:
+        kept = jnp.where(lookup.spread(lookup.positions == 0, rows.shape), terms, empty)
+        count = range(lookup.axis, lookup.axis + lookup.positions.ndim - lookup.batch_dims)
+        table = getattr(kept, reduction)(tuple(count), initial=empty).reshape(table.shape)
+    else:
+        table = lookup.put(scatter, table, terms, **_hints(target, promises))
+    return from_key(table).astype(rows.dtype) if as_keys else table

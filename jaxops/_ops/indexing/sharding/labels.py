@@ -4,18 +4,20 @@ Each label gets some mesh axes. A shard then works on its part of every dimensio
 are combined over the axes of the labels that the result lacks.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.sharding import NamedSharding, PartitionSpec, reshard
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxops._core.primitive import Rule
-from jaxops._math.reductions import softmax_shift
+from jaxops._math.dtypes import working_dtype
+from jaxops._math.reductions import from_key, softmax_shift, to_key
 
 Layout = list[tuple[Any, ...]]
 """The mesh axes of each dimension."""
@@ -31,11 +33,8 @@ def spec_of(layout: Layout) -> PartitionSpec:
     return PartitionSpec(*(axes or None for axes in layout))
 
 
-def on_shards(shard_map: Rule, local: Rule, operands: Sequence[Layout], result: Layout) -> Rule:
-    """`local` as a function of whole operands, which it first brings to these layouts."""
-    specs = tuple(map(spec_of, operands))
-    mapped = shard_map(local, in_specs=specs, out_specs=spec_of(result))
-    return lambda *arrays: mapped(*map(reshard, arrays, specs))
+def axes_in(layout: Iterable[tuple[Any, ...]]) -> list[Any]:
+    return [axis for axes in layout for axis in axes]
 
 
 class Partition:
@@ -47,48 +46,112 @@ class Partition:
         self.axes: dict[Hashable, tuple] = {}
         for aval, labels in arrays:
             for label, axes, size in zip(labels, layout_of(aval), aval.shape):
-                taken = {axis for others in self.axes.values() for axis in others}
-                if axes and size != 1 and label not in self.axes and taken.isdisjoint(axes):
-                    self.axes[label] = axes
+                own, taken = self.axes.get(label, ()), axes_in(self.axes.values())
+                free = tuple(axis for axis in axes if axis not in taken)
+                if free and size != 1 and axes[: len(own)] == own:
+                    self.axes[label] = own + free
 
-    def layout(self, shape: tuple, labels: Sequence[Hashable]) -> Layout:
+    def devices(self, axes: Iterable[Any]) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in axes)
+
+    def layout(self, aval: ShapedArray, labels: Sequence[Hashable]) -> Layout:
         """A dimension of size 1 broadcasts, or has been summed, so it is never split."""
-        return [() if n == 1 else self.axes.get(label, ()) for n, label in zip(shape, labels)]
+        return [() if n == 1 else self.axes.get(label, ()) for n, label in zip(aval.shape, labels)]
 
-    def sharding(self, shape: tuple, labels: Sequence[Hashable]) -> NamedSharding:
-        return NamedSharding(self.mesh, spec_of(self.layout(shape, labels)))
+    def sharding(self, aval: ShapedArray, labels: Sequence[Hashable]) -> NamedSharding:
+        return NamedSharding(self.mesh, spec_of(self.layout(aval, labels)))
 
-    def local_shape(self, shape: tuple, labels: Sequence[Hashable]) -> tuple:
-        parts = [math.prod(map(self.mesh.shape.get, axes)) for axes in self.layout(shape, labels)]
-        return tuple(n // count for n, count in zip(shape, parts))
+    def local_shape(self, aval: ShapedArray, labels: Sequence[Hashable]) -> tuple:
+        return tuple(
+            n // self.devices(axes) for n, axes in zip(aval.shape, self.layout(aval, labels))
+        )
 
     def local_rows(self, rows: Array, label: Hashable, share: int) -> Array:
         """Inside a shard: rows of a whole table, counted from the first of the shard's `share`."""
-        return rows - lax.axis_index(self.axes[label]) * share if label in self.axes else rows
-
-    def missing_from(self, shape: tuple, labels: Sequence[Hashable]) -> tuple:
-        """The mesh axes over which shards hold partial values of a result."""
-        kept = {axis for axes in self.layout(shape, labels) for axis in axes}
-        return tuple(axis for axes in self.axes.values() for axis in axes if axis not in kept)
+        if label not in self.axes:
+            return rows
+        dtype = np.promote_types(rows.dtype, np.int32)
+        return rows - lax.axis_index(self.axes[label]).astype(dtype) * share
 
 
-def _extreme(collective: Rule, x: Array, axes: tuple) -> Array:
-    """Not every back end's collectives pass a NaN on."""
-    extreme = collective(x, axes)
+class Work(Partition):
+    """A partition of a reduction, and how the shards' partial results become its result.
+
+    Attributes:
+        partial: the mesh axes over which shards hold partial values of the result.
+        scattered: those of them along which the result is to be split, for each of its dimensions.
+            There a shard needs only its own slice of a sum.
+        result: the layout of the result once it is combined.
+        traffic: about how many bytes each device receives.
+    """
+
+    def __init__(
+        self,
+        reduction: str,
+        order: Sequence[Labelled],
+        operands: Sequence[Labelled],
+        result: Labelled,
+    ) -> None:
+        super().__init__(order)
+        aval, own = result[0], self.layout(*result)
+        self.reduction = reduction
+        self.partial = tuple(
+            axis
+            for axis in axes_in(self.axes.values())
+            if axis not in axes_in(own) and self.mesh.shape[axis] > 1
+        )
+        self.scattered: Layout = []
+        for size, wanted in zip(self.local_shape(*result), layout_of(aval)):
+            axes = tuple(axis for axis in wanted if axis in self.partial and reduction == "sum")
+            self.scattered.append(() if size % self.devices(axes) else axes)
+        self.result = [a + b for a, b in zip(own, self.scattered)]
+        self._repeated = tuple(a for a in self.partial if a not in axes_in(self.scattered))
+
+        self.traffic = self._moved(aval, self.result, layout_of(aval))
+        self.traffic += sum(self._moved(x, layout_of(x), self.layout(x, ls)) for x, ls in operands)
+        # An all-reduce is a reduce-scatter and then an all-gather.
+        terms = aval.update(dtype=working_dtype(aval.dtype))
+        self.traffic += bool(self.partial) * self._bytes(terms, own)
+        self.traffic += bool(self._repeated) * self._bytes(terms, self.result)
+
+    @classmethod
+    def cheapest(cls, reduction: str, operands: Sequence[Labelled], result: Labelled) -> "Work":
+        """Where the arrays' shardings disagree, the choice that moves the least data."""
+        arrays = [*operands, result]
+        sharded = [array for array in arrays if any(layout_of(array[0]))]
+        orders = itertools.permutations(sharded) if sharded else [arrays]
+        choices = {str(Partition(order).axes): order for order in reversed(list(orders))}
+        works = (cls(reduction, order, operands, result) for order in reversed(choices.values()))
+        return min(works, key=lambda work: work.traffic)
+
+    def _bytes(self, aval: ShapedArray, layout: Layout) -> int:
+        return aval.size * aval.dtype.itemsize // self.devices(axes_in(layout))
+
+    def _moved(self, aval: ShapedArray, have: Layout, need: Layout) -> int:
+        """A device that needs only a slice of what it has receives nothing."""
+        is_slice = all(b[: len(a)] == a for a, b in zip(have, need))
+        return 0 if is_slice else self._bytes(aval, need)
+
+    def combine(self, *parts: Array) -> list[Array]:
+        """Inside a shard: its part of the results, from its own partial results."""
+        if not self.partial:
+            return list(parts)
+        if self.reduction == "sum":
+            [part] = parts
+            for dim, axes in enumerate(self.scattered):
+                if axes:
+                    part = lax.psum_scatter(part, axes, scatter_dimension=dim, tiled=True)
+            return [lax.psum(part, self._repeated)]
+        if self.reduction != "softmax":
+            return [_extreme(self.reduction, parts[0], self.partial)]
+        largest = _extreme("max", parts[0], self.partial)
+        total = parts[1] * jnp.exp(parts[0] - softmax_shift(largest))
+        return [largest, lax.psum(total, self.partial)]
+
+
+def _extreme(reduction: str, x: Array, axes: tuple) -> Array:
+    """Floats travel as integers, because not every back end's collectives pass a NaN on."""
+    collective: Callable[..., Array] = lax.pmax if reduction == "max" else lax.pmin
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        return extreme
-    return jnp.where(lax.pmax(jnp.isnan(x).astype(jnp.uint8), axes) > 0, jnp.nan, extreme)
-
-
-def _softmax(parts: Sequence[Array], axes: tuple) -> list[Array]:
-    largest = _extreme(lax.pmax, parts[0], axes)
-    return [largest, lax.psum(parts[1] * jnp.exp(parts[0] - softmax_shift(largest)), axes)]
-
-
-ACROSS_SHARDS: Mapping[str, Callable[[Sequence[Array], tuple], list[Array]]] = {
-    "sum": lambda parts, axes: [lax.psum(parts[0], axes)],
-    "max": lambda parts, axes: [_extreme(lax.pmax, parts[0], axes)],
-    "min": lambda parts, axes: [_extreme(lax.pmin, parts[0], axes)],
-    "softmax": _softmax,
-}
-"""For each reduction, what combines the shards' partial results over these mesh axes."""
+        return collective(x, axes)
+    return from_key(collective(to_key(x, reduction), axes)).astype(x.dtype)

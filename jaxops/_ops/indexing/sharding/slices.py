@@ -1,33 +1,18 @@
 """gather, scatter_add and segment_reduce on a mesh."""
 
 import functools
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from jax import Array, lax
+from jax import Array
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
+from jaxops._core.partitioner import Labels, Shards
 from jaxops._core.primitive import Rule
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import to_positions
-from jaxops._ops.indexing.sharding.labels import (
-    ACROSS_SHARDS,
-    Layout,
-    Partition,
-    layout_of,
-    on_shards,
-    spec_of,
-)
-
-
-def _axes(layout: Iterable[tuple[Any, ...]]) -> list[Any]:
-    return [axis for axes in layout for axis in axes]
-
-
-def _without(layout: Layout, taken: Sequence[Any]) -> Layout:
-    return [tuple(axis for axis in axes if axis not in taken) for axes in layout]
+from jaxops._ops.indexing.sharding.labels import Layout, Work, axes_in, layout_of, spec_of
 
 
 def _local_rows(x: ShapedArray, indices: ShapedArray, axis: int, batch_dims: int) -> Layout | None:
@@ -35,7 +20,7 @@ def _local_rows(x: ShapedArray, indices: ShapedArray, axis: int, batch_dims: int
     table, index = layout_of(x), layout_of(indices)
     batch = [a or b for a, b in zip(table, index[:batch_dims])]
     rows = [*batch, *table[batch_dims:axis], *index[batch_dims:], *table[axis + 1 :]]
-    return None if table[axis] or len(set(_axes(rows))) < len(_axes(rows)) else rows
+    return None if table[axis] or len(set(axes_in(rows))) < len(axes_in(rows)) else rows
 
 
 def check_rank(op: str, out_sharding: Any, rank: int) -> None:
@@ -79,9 +64,7 @@ def with_dimensions(sharding: Any, dims: Sequence[int | None]) -> Any:
     return sharding.update(spec=sharding.spec.update(partitions=[entries.get(d) for d in dims]))
 
 
-def gather_per_shard(
-    local: Rule, shard_map: Rule, avals_in: Any, avals_out: Any, **params: Any
-) -> Rule | None:
+def gather_per_shard(local: Rule, avals_in: Any, avals_out: Any, **params: Any) -> Shards | None:
     """gather on each shard, if the result's sharding lets every shard work alone."""
     (x, indices), axis, batch_dims = avals_in, params["axis"], params["batch_dims"]
     rows = layout_of(avals_out[0])
@@ -89,90 +72,45 @@ def gather_per_shard(
     table, index = [*rows[:axis], (), *rows[end:]], [*rows[:batch_dims], *rows[axis:end]]
     if any(have and have != need for have, need in zip(layout_of(x), table)):
         return None
-    return on_shards(shard_map, functools.partial(local, **params), [table, index], rows)
+    function = functools.partial(local, **params)
+    return Shards(function, [spec_of(table), spec_of(index)], spec_of(rows))
 
 
-def scatter_add_per_shard(
-    local: Rule, shard_map: Rule, avals_in: Any, avals_out: Any, **params: Any
-) -> Rule:
-    """Each shard sums its own updates in a fixed order, and the partial tables are then added."""
-    (updates, indices, *base), [result] = avals_in, avals_out
-    axis, batch_dims, size = params["axis"], params["batch_dims"], params["size"]
-    rows, table = layout_of(updates), layout_of(result)
-    end = axis + indices.ndim - batch_dims
-
-    def devices(axes: Iterable[Any]) -> int:
-        return math.prod(result.sharding.mesh.shape[name] for name in axes)
-
-    # Where the two layouts disagree, the smaller of the updates and the table is what moves.
-    others = [*table[:axis], *table[axis + 1 :]]
-    if updates.size <= result.size:
-        count = _without(rows[axis:end], _axes(table))
-    else:
-        count, kept = rows[axis:end], [*rows[:axis], *rows[end:]]
-        others = [a or b for a, b in zip(kept, _without(others, _axes(rows)))]
-    rows = [*others[:axis], *count, *others[axis:]]
-    summed = _axes(count)
-    [owned] = _without([table[axis]], _axes(rows))
-    # A mesh axis that shards both the indices and the table leaves each device a slice of the sum.
-    scattered = [tuple(name for name in axes if name in summed) for axes in table]
-    repeated = tuple(name for name in summed if name not in _axes(scattered))
-    table = [a + b for a, b in zip([*others[:axis], owned, *others[axis:]], scattered)]
-
-    def on_shard(updates: Array, indices: Array, *base: Array) -> Array:
-        changes: dict[str, Any] = {}
-        if owned and size:
-            indices, changes = _own_rows(indices, owned, size // devices(owned), **params)
-        if devices(summed) == 1:
-            return local(updates, indices, *base, **params | changes)
-        part = local(updates, indices, **params | changes | {"dtype": working_dtype(result.dtype)})
-        for dim, axes in enumerate(scattered):
-            if axes:
-                part = lax.psum_scatter(part, axes, scatter_dimension=dim, tiled=True)
-        return sum(base, lax.psum(part, repeated)).astype(result.dtype)
-
-    layouts = [rows, [*rows[:batch_dims], *rows[axis:end]], *[table] * len(base)]
-    return on_shards(shard_map, on_shard, layouts, table)
-
-
-def _own_rows(
-    indices: Array,
-    axes: tuple,
-    share: int,
-    *,
-    size: int,
-    mode: str,
-    wrap_negative_indices: bool = True,
-    **_: Any,
-) -> tuple[Array, dict[str, Any]]:
-    """Inside a shard that has `share` rows of the table: its indices, and its own parameters."""
-    positions = to_positions(indices, size, mode, wrap_negative_indices)
-    changes = {"size": share, "mode": "fill", "wrap_negative_indices": False}
-    if mode != "fill":  # The promises were made of the indices, and may not hold of the positions.
-        changes |= {"indices_are_sorted": False, "unique_indices": False}
-    return positions - lax.axis_index(axes) * share, changes
-
-
-def segment_reduce_per_shard(
-    local: Rule, shard_map: Rule, avals_in: Any, avals_out: Any, **params: Any
-) -> Rule:
-    """Each shard reduces its own data, and the partial tables are then combined."""
-    (data, indices), result, axis = avals_in, avals_out[0], params["axis"]
-    rows = range(data.ndim)
-    count = rows[axis:][: indices.ndim - params["batch_dims"]]
-    index = [*range(params["batch_dims"]), *count]
+def scatter_labels(
+    avals_in: Any, avals_out: Any, *, axis: int, batch_dims: int, **_: Any
+) -> Labels:
+    """The labels of scatter_add and segment_reduce."""
+    updates, indices, *base = avals_in
+    rows = range(updates.ndim)
+    count = rows[axis:][: indices.ndim - batch_dims]
     table = [*rows[:axis], "table", *rows[axis + len(count) :]]
-    arrays = [(data, rows), (indices, index), (result, table)]
-    partition = Partition(arrays)
-    combined = partition.missing_from(result.shape, table)
+    return [rows, [*rows[:batch_dims], *count], *[table] * (len(base) + len(avals_out))]
 
-    def on_shard(data: Array, indices: Array) -> list[Array]:
-        changes: dict[str, Any] = {}
-        if owned := partition.axes.get("table"):
-            share = partition.local_shape(result.shape, table)[axis]
-            indices, changes = _own_rows(indices, owned, share, **params)
-        parts = local(data, indices, **params | changes)
-        return ACROSS_SHARDS[params["reduction"]](parts, combined) if combined else parts
 
-    *layouts, out = (partition.layout(aval.shape, labels) for aval, labels in arrays)
-    return on_shards(shard_map, on_shard, layouts, out)
+def scatter_per_shard(local: Rule, avals_in: Any, avals_out: Any, **params: Any) -> Shards:
+    """scatter_add or segment_reduce on each shard's updates, and then across the shards' tables."""
+    labels, reduction = (
+        scatter_labels(avals_in, avals_out, **params),
+        params.get("reduction", "sum"),
+    )
+    operands, result = list(zip(avals_in[:2], labels)), (avals_out[0], labels[-1])
+    work, dtype = Work.cheapest(reduction, operands, result), avals_out[0].dtype
+
+    def on_shard(updates: Array, indices: Array, *base: Array) -> Any:
+        own = dict(params)
+        if "table" in work.axes:
+            size, mode, share = own["size"], own["mode"], work.local_shape(*result)[own["axis"]]
+            positions = to_positions(indices, size, mode, own.get("wrap_negative_indices", True))
+            indices = work.local_rows(positions, "table", share)
+            own |= {"size": share, "mode": "fill", "wrap_negative_indices": False}
+            if mode != "fill":  # What was promised of the indices may not hold of the positions.
+                own |= {"indices_are_sorted": False, "unique_indices": False}
+        if not work.partial:
+            return local(updates, indices, *base, **own)
+        if reduction != "sum":
+            return work.combine(*local(updates, indices, **own))
+        [total] = work.combine(local(updates, indices, **own | {"dtype": working_dtype(dtype)}))
+        return sum((x.astype(total.dtype) for x in base), total).astype(dtype)
+
+    layouts = [*(work.layout(*x) for x in operands), *[work.result] * len(avals_in[2:])]
+    return Shards(on_shard, list(map(spec_of, layouts)), spec_of(work.result))
