@@ -87,9 +87,7 @@ class _Sum:
 
 def _by_integer_sums(dtype: np.dtype, lookup: Lookup, shape: tuple) -> Callable[[Array], Array]:
     extents = lookup.extents(lookup.table_shape(shape))
-    return lambda terms: gpu_sums.reduced(
-        "sum", terms, lookup.positions, lambda x: x, extents, dtype
-    )[0]
+    return lambda terms: gpu_sums.reduced("sum", terms, lookup.positions, None, extents, dtype)[0]
 
 
 def _reduce_on_gpu(reduction: str, target: Target, x: Array, *rest: Array, **params: Any) -> Array:
@@ -113,9 +111,14 @@ def _reduce_on_gpu(reduction: str, target: Target, x: Array, *rest: Array, **par
     sources, targets = map(problem.without_outer, rest[:2])
     if problem.equal_runs:
         sources = jnp.where(targets == 0, sources, -1)
+    # In the gradient of bags, each edge reads the one row of its bag. The sort then drops whatever
+    # must be dropped, and the kernel need not check.
+    one_source = not problem.grouped and sources.shape[-1] == problem.source[-1] == 1
+    if one_source:
+        targets = jnp.where(sources == 0, targets, -1)
     sources = _flat_rows(sources, problem.edges, problem.source)
     targets = _flat_rows(targets, problem.edges, problem.target)
-    terms = Terms(problem.rows(x), sources=sources)
+    terms = Terms(problem.rows(x), **{"order" if one_source else "sources": sources})
     if weighting == "weights":
         weights = jnp.broadcast_to(
             problem.without_outer(rest[2]), (*problem.edges, *rest[2].shape[len(table) :])
@@ -130,11 +133,9 @@ def _reduce_on_gpu(reduction: str, target: Target, x: Array, *rest: Array, **par
             else runs.of_grouped(targets, problem.size)
         )
         return reduce_runs.reduce_runs(REDUCTIONS[reduction], terms, found, dtype)[0].reshape(shape)
-    rows = to_positions(targets, problem.size, "fill", wrap_negative=False)
-    if weighting != "weights":  # The sort can carry the sources, which saves the kernel a load.
-        rows = jnp.where((sources >= 0) & (sources < terms.table.shape[1]), rows, problem.size)
-        terms = terms._replace(order=sources, sources=None)
-    return gpu_sums.by_sorting(reduction, terms, rows, problem.size, dtype)[0].reshape(shape)
+    return gpu_sums.by_sorting(reduction, terms, targets, None, problem.size, dtype)[0].reshape(
+        shape
+    )
 
 
 def _load_obstacle(*tables: Array) -> str | None:
