@@ -30,3 +30,9 @@ def collectives_in(compiled):
 
 def collectives(function, *args):
     return collectives_in(jax.jit(function).lower(*args).compile())
+
+
+def float_scatter_adds(text):
+    """The scatters in StableHLO that add floats, and so have no fixed order on a GPU."""
+    bodies = re.findall(r'"stablehlo.scatter".*?stablehlo.return', text, re.DOTALL)
+    return [body for body in bodies if re.search(r"stablehlo.add .*tensor<b?f\d+>", body)]

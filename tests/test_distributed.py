@@ -1,4 +1,4 @@
-"""A sharded gradient step across two processes."""
+"""A sharded gradient step across two processes, with explicit and automatic sharding."""
 
 import json
 import os
@@ -19,9 +19,8 @@ address, process = sys.argv[1], int(sys.argv[2])
 jax.distributed.initialize(
     address, 2, process, cluster_detection_method="deactivate", coordinator_bind_address=address
 )
-mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))
 
-def load(name, spec):
+def load(mesh, name, spec):
     x = np.load(name + ".npy")
     return jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, spec), x.__getitem__)
 
@@ -29,10 +28,14 @@ def loss(table, tokens):
     rows = jaxops.gather(table, tokens)
     return jaxops.polar(jaxops.exp(jaxops.neg(rows[:, 0])), rows[:, 1]).real.sum()
 
-operands = load("table", jax.P()), load("tokens", jax.P("data"))
-with jax.set_mesh(mesh):
-    table = jax.jit(lambda table, tokens: table - 0.1 * jax.grad(loss)(table, tokens))(*operands)
-json.dump(np.asarray(table).tolist(), open(f"{process}.json", "w"))
+tables = []
+for kind in jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto:
+    mesh = jax.make_mesh((4,), ("data",), (kind,))
+    operands = load(mesh, "table", jax.P()), load(mesh, "tokens", jax.P("data"))
+    with jax.set_mesh(mesh):
+        step = jax.jit(lambda table, tokens: table - 0.1 * jax.grad(loss)(table, tokens))
+        tables.append(np.asarray(step(*operands)).tolist())
+json.dump(tables, open(f"{process}.json", "w"))
 jax.distributed.shutdown()
 """
 
@@ -60,4 +63,4 @@ def test_gradient_step_across_two_processes(rng, tmp_path):
     gradient = -(uses * np.exp(-a) * np.stack([np.cos(b), np.sin(b)])).T
     for i in range(2):
         result = np.array(json.loads((tmp_path / f"{i}.json").read_text()))
-        assert_close(result, table - 0.1 * gradient)
+        assert_close(result, np.stack([table - 0.1 * gradient] * 2))

@@ -1,5 +1,6 @@
 """Every op on eight virtual CPU devices, and lowered for a mesh of CUDA devices."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
-from meshes import collectives, cpu_mesh, place
+from meshes import collectives, cpu_mesh, float_scatter_adds, place
 
 import jaxops
 from cases import CASES, KERNEL_CASES, assert_close, on_routes, over, problem, value_and_vjp
@@ -21,22 +22,29 @@ def specs(case, args, spec=SPEC):
     """For `value_and_vjp`: those of its arguments, and those of its results."""
     operands = [P() if i in case.whole else spec for i in range(len(args) - 1)]
     gradients = tuple(s for s, x in zip(operands, args[1:]) if x.dtype.kind in "fc")
-    return (spec, *operands), (spec, gradients)
+    result = P() if case.whole_result else spec
+    return (result, *operands), (result, gradients)
+
+
+def is_local(case):
+    """Whether a shard of the result needs only that shard of the operands."""
+    return not case.whole_result and jaxops.segment_reduce_p not in case.primitives
 
 
 def check_whole_mesh(case, rng, mesh):
     args, expected = problem(case, rng, SHAPE)
-    placed = place(mesh, args, specs(case, args)[0])
+    in_specs = specs(case, args)[0]
+    placed = place(mesh, args, in_specs)
     with jax.set_mesh(mesh):
         function = jax.jit(value_and_vjp(case))
         value, gradients = function(*placed)
         assert_close((value, gradients), expected)
         for leaf in jax.tree.leaves(value):
-            assert leaf.sharding.is_equivalent_to(NamedSharding(mesh, SPEC), leaf.ndim)
-        # Only the gradient of an operand that every device holds needs a collective.
+            assert leaf.sharding.is_equivalent_to(NamedSharding(mesh, in_specs[0]), leaf.ndim)
+        # A local op needs a collective only for the gradient of an operand that all devices hold.
         shared = any(args[1 + i].dtype.kind == "f" for i in case.whole)
         kinds = {kind for kind, _ in collectives(function, *placed)}
-        assert kinds == ({"all-reduce"} if shared else set())
+        assert kinds == ({"all-reduce"} if shared or not is_local(case) else set())
     return placed, gradients
 
 
@@ -59,13 +67,28 @@ def test_vmap_over_an_explicit_axis_and_eager_calls(case, rng):
     placed = place(mesh, args, specs(case, (None, *args))[0][1:])
     axes = [None if i in case.whole else 0 for i in range(len(args))]
     assert_close(case(*placed), case.expected(*args))
+    members = [
+        case.expected(*(x if axis is None else x[k] for x, axis in zip(args, axes)))
+        for k in range(SHAPE[0])
+    ]
     with jax.set_mesh(mesh):
         result = jax.jit(jax.vmap(case, axes))(*placed)
-    assert_close(result, case.expected(*args))
-    assert all(leaf.sharding.spec.partitions[:2] == ("x", "y") for leaf in jax.tree.leaves(result))
+    assert_close(result, jax.tree.map(lambda *xs: np.stack(xs), *members))
+    kept = ("x", None if case.whole_result else "y")
+    assert all(leaf.sharding.spec.partitions[:2] == kept for leaf in jax.tree.leaves(result))
 
 
-@over(CASES)
+@over([case for case in CASES if not is_local(case)])
+def test_shard_map_of_a_reduction(case, rng):
+    """Each shard has a problem of its own."""
+    problems = [problem(case, rng, (3,)) for _ in range(2)]
+    args, expected = jax.tree.map(lambda *xs: np.concatenate(xs), *problems)
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    mapped = jax.shard_map(value_and_vjp(case), mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    assert_close(jax.jit(mapped)(*place(mesh, args, [P("x")] * len(args))), expected)
+
+
+@over(list(filter(is_local, CASES)))
 def test_shard_map(case, rng):
     args, expected = problem(case, rng, SHAPE)
     mesh = cpu_mesh(AxisType.Auto)
@@ -85,25 +108,33 @@ def test_a_kernel_is_refused_under_automatic_sharding(case, rng):
         jax.jit(case)(*placed)
 
 
-@over(KERNEL_CASES + [case for case in on_routes("auto") if "gather" in case.name])
+def in_shard_map(case, args, **mesh):
+    """`value_and_vjp` on each shard. The results of a reduction are added up."""
+    in_specs, out_specs = specs(case, args)
+    total = functools.partial(jax.lax.psum, axis_name=("x", "y"))
+    if case.whole_result:
+        op = case.function
+        case = dataclasses.replace(case, function=lambda *xs, **route: total(op(*xs, **route)))
+    return jax.shard_map(value_and_vjp(case), in_specs=in_specs, out_specs=out_specs, **mesh)
+
+
+@over(KERNEL_CASES + [case for case in on_routes("auto") if case.auto_takes_kernel])
 @pytest.mark.parametrize("manual", [False, True])
 def test_kernels_lower_for_each_shard_of_a_cuda_mesh(case, rng, manual):
-    args, _ = problem(case, rng, SHAPE)
+    args = case.operands(rng, (8, 4))
+    args = jax.eval_shape(case, *args), *args
     mesh = AbstractMesh((4, 2), ("x", "y"), (AxisType.Explicit,) * 2)
-    in_specs, out_specs = specs(case, args)
-    function = value_and_vjp(case)
-    if manual:
-        function = jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
+    function = in_shard_map(case, args, mesh=mesh) if manual else value_and_vjp(case)
     types = [
         jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
-        for x, spec in zip(args, in_specs)
+        for x, spec in zip(args, specs(case, args)[0])
     ]
     with jax.sharding.use_abstract_mesh(mesh):
         text = jax.jit(function).trace(*types).lower(lowering_platforms=("cuda",)).as_text()
     assert "@mosaic_gpu" in text
     assert "manual_computation" in text
     assert "all_gather" not in text
-    assert "stablehlo.scatter" not in text
+    assert not float_scatter_adds(text)
 
 
 @over(KERNEL_CASES)
@@ -111,12 +142,9 @@ def test_kernels_lower_for_each_shard_of_a_cuda_mesh(case, rng, manual):
 def test_a_mesh_of_one_default_device(case, rng, manual):
     args, expected = problem(case, rng, SHAPE)
     mesh = jax.make_mesh((1, 1), ("x", "y"), (AxisType.Explicit,) * 2, devices=jax.devices()[:1])
-    in_specs, out_specs = specs(case, args)
-    function = value_and_vjp(case)
-    if manual:
-        function = jax.shard_map(function, in_specs=in_specs, out_specs=out_specs)
+    function = in_shard_map(case, args) if manual else value_and_vjp(case)
     with jax.set_mesh(mesh):
-        assert_close(jax.jit(function)(*place(mesh, args, in_specs)), expected)
+        assert_close(jax.jit(function)(*place(mesh, args, specs(case, args)[0])), expected)
 
 
 @pytest.mark.parametrize("kinds", [(AxisType.Explicit,) * 2, (AxisType.Explicit, AxisType.Auto)])

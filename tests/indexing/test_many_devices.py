@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ import pytest
 from jax import P, export, lax
 from jax.experimental import serialize_executable
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
-from meshes import collectives_in, cpu_mesh, place
+from meshes import collectives_in, cpu_mesh, float_scatter_adds, place
 from targets import GPUS
 
 import jaxops
@@ -243,12 +242,6 @@ def pretend(monkeypatch):
 
     yield use
     jax.clear_caches()
-
-
-def float_scatter_adds(text):
-    """The scatters in StableHLO that add floats, and so have no fixed order on a GPU."""
-    bodies = re.findall(r'"stablehlo.scatter".*?stablehlo.return', text, re.DOTALL)
-    return [body for body in bodies if re.search(r"stablehlo.add .*tensor<b?f\d+>", body)]
 
 
 def by_columns(function, op):
