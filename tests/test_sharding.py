@@ -12,7 +12,16 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from meshes import collectives, cpu_mesh, float_scatter_adds, place
 
 import jaxops
-from cases import CASES, KERNEL_CASES, assert_close, on_routes, over, problem, value_and_vjp
+from cases import (
+    CASES,
+    KERNEL_CASES,
+    RULE_CASES,
+    assert_close,
+    on_routes,
+    over,
+    problem,
+    value_and_vjp,
+)
 
 SHAPE = (4, 2)
 SPEC = P("x", "y")
@@ -60,7 +69,7 @@ def test_explicit_sharding(case, rng):
     assert list(map(jax.typeof, gradients)) == list(map(jax.typeof, live))
 
 
-@over(CASES)
+@over(RULE_CASES)
 def test_vmap_over_an_explicit_axis_and_eager_calls(case, rng):
     mesh = cpu_mesh(AxisType.Explicit)
     args = case.operands(rng, SHAPE)
@@ -78,7 +87,7 @@ def test_vmap_over_an_explicit_axis_and_eager_calls(case, rng):
     assert all(leaf.sharding.spec.partitions[:2] == kept for leaf in jax.tree.leaves(result))
 
 
-@over([case for case in CASES if not is_local(case)])
+@over([case for case in RULE_CASES if not is_local(case)])
 def test_shard_map_of_a_reduction(case, rng):
     """Each shard has a problem of its own."""
     problems = [problem(case, rng, (3,)) for _ in range(2)]

@@ -332,7 +332,7 @@ def test_an_export_runs_on_a_mesh():
     assert_close(result, expected("messages", 16, 32))
 
 
-@pytest.mark.parametrize("name", ["gather", "bags", "messages"])
+@pytest.mark.parametrize("name", ["gather", "messages", "largest-messages"])
 @pytest.mark.parametrize("layout", ["data-parallel", "tensor-parallel"])
 def test_the_routes_of_a_tpu_gather_nothing(name, layout, pretend, monkeypatch):
     pretend(Target("tpu"))

@@ -52,6 +52,19 @@ def _block_width(edges: Any, heads: Any, width: Any) -> Any:
     return jax.core.min_dim(width, 2 ** math.ceil(math.log2(math.ceil(columns / heads))))
 
 
+def _in_groups(table: Array, edges: Any, partitioned: bool) -> Array:
+    """A table `with_heads`, whose one head is cut into groups if the compiler may split it.
+
+    To loop over columns that are sharded, the compiler would gather the table at each step. A block
+    takes columns from every group, so the groups can stay on their devices.
+    """
+    *rows, heads, width = table.shape
+    if not partitioned or heads != 1 or export.is_symbolic_dim(width):
+        return table
+    groups = 1 if _block_width(edges, 1, width) == width else math.gcd(width, _FEWEST_COLUMNS)
+    return table.reshape(*rows, groups, width // groups)
+
+
 def _for_blocks(
     width: Any, block: Any, step: Callable[[Any, Any, Any], Any], carry: Array
 ) -> Array:
@@ -75,13 +88,14 @@ def reduce_edges(
     table: tuple,
     dtype: np.dtype,
     weighting: str = "none",
+    partitioned: bool = False,
     **_: Any,
 ) -> Array:
     """Forms each edge's term. ``reducer(lookup, shape)`` gives the function that reduces them."""
     shape = (*table, *x.shape[batch_dims + 1 :])
     head_dims = rest[0].ndim - batch_dims - 1 if weighting == "weights" else 0
     x = with_heads(x, batch_dims, head_dims)
-    source_rows, heads, width = x.shape[-3:]
+    source_rows, weight_heads = x.shape[-3:-1]
     edges = jnp.broadcast_shapes(
         sources.shape,
         targets.shape,
@@ -97,6 +111,8 @@ def reduce_edges(
     order = sorted(range(batch_dims + 1), key=lambda d: d == batch_dims or table[d] == 1)
     kept = sum(n != 1 for n in table[:-1])
     lookup = Lookup(positions.transpose(order), table[-1], kept, kept)
+    x = _in_groups(x, math.prod(edges), partitioned)
+    heads, width = x.shape[-2:]
     block = _block_width(math.prod(edges), heads, width)
     reduce = reducer(lookup, (*lookup.positions.shape, heads, block))
 
@@ -106,10 +122,12 @@ def reduce_edges(
 
         terms = rows_of(x, sources)
         if weighting == "weights":
-            weights = rest[0].reshape(*rest[0].shape[: batch_dims + 1], heads, 1)
+            weights = rest[0].reshape(*rest[0].shape[: batch_dims + 1], weight_heads, 1)
             terms = terms.astype(working_dtype(dtype)) * weights.astype(working_dtype(dtype))
         elif weighting == "ties":
-            rivals, extremes = (with_heads(array, batch_dims, 0) for array in rest)
+            rivals, extremes = (
+                array.reshape(*array.shape[: batch_dims + 1], heads, width) for array in rest
+            )
             terms = jnp.where(
                 is_tie(rows_of(rivals, sources), rows_of(extremes, targets)), terms, 0
             )
@@ -153,7 +171,7 @@ def gather_sum(target: Target, *operands: Array, **params: Any) -> Array:
     def reducer(lookup: Lookup, shape: tuple) -> Callable[[Array], Array]:
         return xla_sums.summer(target, lookup, shape, dtype, _promises(lookup, **params))
 
-    return reduce_edges(reducer, *operands, **params)
+    return reduce_edges(reducer, *operands, partitioned=target.partitioned, **params)
 
 
 def gather_max(target: Target, *operands: Array, **params: Any) -> Array:
@@ -165,7 +183,7 @@ def gather_max(target: Target, *operands: Array, **params: Any) -> Array:
         promises = _promises(lookup, **params)
         return lambda terms: xla_sums.extreme(target, lookup, terms, "max", promises)
 
-    return reduce_edges(reducer, *operands, **params)
+    return reduce_edges(reducer, *operands, partitioned=target.partitioned, **params)
 
 
 def dot_shape(operands: Sequence[Any], batch_dims: int, head_dims: int) -> tuple:
@@ -187,7 +205,9 @@ def gather_dot(
         to_positions(rows, table.shape[-3], "fill", wrap_negative=False)
         for rows, table in zip(operands[1:3], tables)
     ]
-    edges, (heads, width) = shape[: batch_dims + 1], tables[0].shape[-2:]
+    edges, result_heads = shape[: batch_dims + 1], tables[0].shape[-2]
+    tables = [_in_groups(table, math.prod(edges), target.partitioned) for table in tables]
+    heads, width = tables[0].shape[-2:]
     block = _block_width(math.prod(edges), heads, width)
 
     def step(first: Any, done: Any, total: Array) -> Array:
@@ -198,5 +218,7 @@ def gather_dot(
         return total + jnp.where(jnp.arange(block) >= done - first, left * right, 0).sum(-1)
 
     total = _for_blocks(width, block, step, jnp.zeros((*edges, heads), working))
+    if heads != result_heads:
+        total = total.sum(-1, keepdims=True)
     inside = (ends[0] < tables[0].shape[-3]) & (ends[1] < tables[1].shape[-3])
     return jnp.where(inside[..., None], total, 0).astype(dtype).reshape(shape)
