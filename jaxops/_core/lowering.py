@@ -194,6 +194,8 @@ def _gains_by_shard(
     ):
         # A CPU runs kernels in a host callback, and it would then be too late to add one.
         return target.platform != "cpu"
+    if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
+        return True  # In a partly manual `shard_map`, XLA aborts on some shardings of a scatter.
     return not routes.splits_well(target, *ctx.avals_in, **params)
 
 

@@ -397,6 +397,21 @@ def test_collectives_stay_within_a_manual_group(rng, manual, indices, table):
     assert_close(result, np.concatenate(halves))
 
 
+def test_a_sum_of_integers_in_a_partly_manual_shard_map(rng):
+    """With these shardings, XLA's own partitioning of the scatter aborts the process."""
+    mesh = jax.make_mesh((2, 2, 2), tuple("abc"), (AUTO,) * 3, devices=jax.devices("cpu"))
+    ids = rng.integers(0, 64, 32, np.int32)
+
+    @functools.partial(jax.shard_map, in_specs=P("b"), out_specs=P("b"), axis_names={"b"})
+    def function(ids):
+        ids = lax.with_sharding_constraint(ids, P(("c", "a")))
+        return lax.with_sharding_constraint(jaxops.segment_sum(ids * 0 + 1, ids, 64), P("a"))
+
+    with jax.set_mesh(mesh):
+        result = jax.jit(function)(ids)
+    np.testing.assert_array_equal(result, hot(ids.reshape(2, 16), 64).sum(1).ravel())
+
+
 def test_shardings_pass_through_a_sum(rng):
     """Forwards to the result's columns, and backwards to rows that are computed in the program."""
     rows, ids, sums = summed(rng)
