@@ -111,9 +111,7 @@ def _sum_kernel_wins(
 
 def _splits_well(target: Target, updates: Array, indices: Array, *_: Array, **params: Any) -> bool:
     extents = _table(updates, indices, **params)[1]
-    return params.get("reduction") in ("max", "min") or xla_sums.splits_well(
-        target, extents, updates.dtype, _promises(**params)
-    )
+    return xla_sums.splits_well(target, extents, updates.dtype, _promises(**params))
 
 
 SCATTER_ADD = Routes(

@@ -41,7 +41,7 @@ def uses_atomics(target: Target) -> bool:
 
 
 def splits_well(target: Target, extents: Extents, dtype: np.dtype, promises: Promises) -> bool:
-    """Whether a sum is one plain scatter or less, which the compiler splits as it does JAX's."""
+    """Whether a reduction is one plain scatter or less, which the compiler splits as JAX's."""
     if promises.unique or 1 in (extents.count, extents.size):
         return True
     atomics = uses_atomics(target) and not promises.deterministic
