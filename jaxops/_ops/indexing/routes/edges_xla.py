@@ -22,6 +22,8 @@ from jaxops._ops.indexing.routes.xla_sums import Promises
 
 _BLOCK_ELEMENTS = 2**22
 """A block has as many columns as give this many elements over all the edges."""
+GPU_BLOCK_ELEMENTS = 2**26
+"""The same on a GPU, where a loop costs more and most rows are fused away."""
 _FEWEST_COLUMNS = 16
 """But it has this many at least, which in float32 fill a CPU's cache line."""
 
@@ -40,28 +42,34 @@ def _take(table: Array, rows: Array) -> Array:
     return jnp.take_along_axis(table, rows[..., None, None], -3, mode="clip")
 
 
-def _block_width(edges: Any, heads: Any, width: Any) -> Any:
+def _block_width(target: Target, table: Array, edges: Any, heads: Any, width: Any) -> Any:
     """The columns of each head that a block takes."""
+    elements = _BLOCK_ELEMENTS
+    if xla_sums.uses_atomics(target):  # Rows that are few beside their table need no blocks.
+        elements = max(
+            GPU_BLOCK_ELEMENTS, 0 if export.is_symbolic_dim(table.size) else table.size // 4
+        )
     if export.is_symbolic_dim(heads):
         return jax.core.min_dim(width, _FEWEST_COLUMNS)
     columns = (
         _FEWEST_COLUMNS
         if export.is_symbolic_dim(edges)
-        else max(_BLOCK_ELEMENTS // edges, _FEWEST_COLUMNS)
+        else max(elements // edges, _FEWEST_COLUMNS)
     )
     return jax.core.min_dim(width, 2 ** math.ceil(math.log2(math.ceil(columns / heads))))
 
 
-def _in_groups(table: Array, edges: Any, partitioned: bool) -> Array:
+def _in_groups(target: Target, table: Array, edges: Any) -> Array:
     """A table `with_heads`, whose one head is cut into groups if the compiler may split it.
 
     To loop over columns that are sharded, the compiler would gather the table at each step. A block
     takes columns from every group, so the groups can stay on their devices.
     """
     *rows, heads, width = table.shape
-    if not partitioned or heads != 1 or export.is_symbolic_dim(width):
+    if not target.partitioned or heads != 1 or export.is_symbolic_dim(width):
         return table
-    groups = 1 if _block_width(edges, 1, width) == width else math.gcd(width, _FEWEST_COLUMNS)
+    has_loop = _block_width(target, table, edges, 1, width) != width
+    groups = math.gcd(width, _FEWEST_COLUMNS) if has_loop else 1
     return table.reshape(*rows, groups, width // groups)
 
 
@@ -79,6 +87,7 @@ def _for_blocks(
 
 
 def reduce_edges(
+    target: Target,
     reducer: Callable[[Lookup, tuple], Callable[[Array], Array]],
     x: Array,
     sources: Array,
@@ -87,8 +96,8 @@ def reduce_edges(
     batch_dims: int,
     table: tuple,
     dtype: np.dtype,
+    deterministic: bool,
     weighting: str = "none",
-    partitioned: bool = False,
     **_: Any,
 ) -> Array:
     """Forms each edge's term. ``reducer(lookup, shape)`` gives the function that reduces them."""
@@ -111,9 +120,11 @@ def reduce_edges(
     order = sorted(range(batch_dims + 1), key=lambda d: d == batch_dims or table[d] == 1)
     kept = sum(n != 1 for n in table[:-1])
     lookup = Lookup(positions.transpose(order), table[-1], kept, kept)
-    x = _in_groups(x, math.prod(edges), partitioned)
+    # A GPU always computes the terms of atomics as it goes.
+    is_fused = xla_sums.uses_atomics(target) and not deterministic and table[-1] != 1
+    x = x if is_fused else _in_groups(target, x, math.prod(edges))
     heads, width = x.shape[-2:]
-    block = _block_width(math.prod(edges), heads, width)
+    block = width if is_fused else _block_width(target, x, math.prod(edges), heads, width)
     reduce = reducer(lookup, (*lookup.positions.shape, heads, block))
 
     def step(first: Any, _: Any, result: Array) -> Array:
@@ -143,14 +154,15 @@ def reduce_edges(
 
 
 def splits_well(
-    target: Target, x: Array, *rest: Array, batch_dims: int, deterministic: bool, **_: Any
+    target: Target, x: Array, *rest: Array, batch_dims: int, deterministic: bool, **params: Any
 ) -> bool:
     """Whether the route is the plain JAX line: atomics, and no loop."""
     batch = lax.broadcast_shapes(*(array.shape[:batch_dims] for array in (x, *rest)))
     edges = math.prod(batch) * max(ends.shape[-1] for ends in rest[:2])
     width = math.prod(x.shape[batch_dims + 1 :])
     is_free = xla_sums.uses_atomics(target) and not deterministic
-    return is_free and _block_width(edges, 1, width) == width
+    is_scatter = "table" in params and params["table"][-1] != 1
+    return is_free and (is_scatter or _block_width(target, x, edges, 1, width) == width)
 
 
 def _is_empty(operands: tuple[Array, ...], table: tuple) -> bool:
@@ -171,7 +183,7 @@ def gather_sum(target: Target, *operands: Array, **params: Any) -> Array:
     def reducer(lookup: Lookup, shape: tuple) -> Callable[[Array], Array]:
         return xla_sums.summer(target, lookup, shape, dtype, _promises(lookup, **params))
 
-    return reduce_edges(reducer, *operands, partitioned=target.partitioned, **params)
+    return reduce_edges(target, reducer, *operands, **params)
 
 
 def gather_max(target: Target, *operands: Array, **params: Any) -> Array:
@@ -183,7 +195,7 @@ def gather_max(target: Target, *operands: Array, **params: Any) -> Array:
         promises = _promises(lookup, **params)
         return lambda terms: xla_sums.extreme(target, lookup, terms, "max", promises)
 
-    return reduce_edges(reducer, *operands, partitioned=target.partitioned, **params)
+    return reduce_edges(target, reducer, *operands, **params)
 
 
 def dot_shape(operands: Sequence[Any], batch_dims: int, head_dims: int) -> tuple:
@@ -206,9 +218,9 @@ def gather_dot(
         for rows, table in zip(operands[1:3], tables)
     ]
     edges, result_heads = shape[: batch_dims + 1], tables[0].shape[-2]
-    tables = [_in_groups(table, math.prod(edges), target.partitioned) for table in tables]
+    tables = [_in_groups(target, table, math.prod(edges)) for table in tables]
     heads, width = tables[0].shape[-2:]
-    block = _block_width(math.prod(edges), heads, width)
+    block = _block_width(target, tables[0], math.prod(edges), heads, width)
 
     def step(first: Any, done: Any, total: Array) -> Array:
         left, right = (

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, export, lax
 
 from jaxops._core.target import Target
 from jaxops._math import fixed_point, sorted_sums, staged_sums
@@ -48,9 +48,11 @@ def splits_well(target: Target, extents: Extents, dtype: np.dtype, promises: Pro
     return atomics or not jnp.issubdtype(dtype, jnp.inexact)
 
 
-def _hints(target: Target, promises: Promises) -> dict[str, Any]:
-    # Dropped positions may spoil the order. A GPU takes the hint only to combine neighbours.
-    grouped = promises.grouped and target.platform in ("cuda", "rocm")
+def _hints(target: Target, promises: Promises, width: Any) -> dict[str, Any]:
+    # Dropped positions may spoil the order. A GPU takes the hint only to add up neighbours first,
+    # which doubled its time for rows of 8.
+    is_wide = not export.is_symbolic_dim(width) and width >= 64
+    grouped = promises.grouped and target.platform in ("cuda", "rocm") and is_wide
     return {"indices_are_sorted": grouped, "unique_indices": promises.unique}
 
 
@@ -81,7 +83,9 @@ def _careful(
     is_float32 = jnp.finfo(working).bits == 32
     if uses_atomics(target):
         if not promises.deterministic:
-            return functools.partial(lookup.add, dtype=working, **_hints(target, promises))
+            return functools.partial(
+                lookup.add, dtype=working, **_hints(target, promises, extents.width)
+            )
         # The compiler would split a sort by gathering all the updates on each device.
         suits = row <= NARROW or target.partitioned
         if suits and target.x64 and is_float32 and lookup.count <= fixed_point.MOST_TERMS:
@@ -137,7 +141,9 @@ def summer(
     def in_place(updates: Array, base: Array | None = None) -> Array:
         if lookup.count == 1 and base is None:
             return _one_index(lookup, updates.astype(dtype))
-        return lookup.put(lax.scatter_add, start(base), updates, **_hints(target, promises))
+        return lookup.put(
+            lax.scatter_add, start(base), updates, **_hints(target, promises, extents.width)
+        )
 
     if 0 in shape or 0 in rows:
         return lambda updates, base=None: start(base)
@@ -186,5 +192,8 @@ def extreme(
         count = range(lookup.axis, lookup.axis + lookup.positions.ndim - lookup.batch_dims)
         table = getattr(kept, reduction)(tuple(count), initial=empty).reshape(table.shape)
     else:
-        table = lookup.put(scatter, table, terms, **_hints(target, promises))
-    return from_key(table).astype(rows.dtype) if as_keys else table
+        # A GPU has no atomic maximum of 16-bit floats, and imitating one is many times slower.
+        working = working_dtype(table.dtype) if uses_atomics(target) else table.dtype
+        hints = _hints(target, promises, lookup.extents(table.shape).width)
+        table = lookup.put(scatter, table.astype(working), terms, **hints)
+    return (from_key(table) if as_keys else table).astype(rows.dtype)
