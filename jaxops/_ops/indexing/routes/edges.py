@@ -217,21 +217,36 @@ def _sum_per_shard(*args: Any, **params: Any) -> Any:
     return sharding.per_shard("sum", SUM_KINDS[params["weighting"]], *args, **params)
 
 
+def _sum_labels(*args: Any, **params: Any) -> Any:
+    return sharding.labels(SUM_KINDS[params["weighting"]], *args, **params)
+
+
 def _kernels(reduction: str) -> dict[str, Kernel]:
     run = functools.partial(_reduce_on_gpu, reduction)
     return {"gpu": Kernel(run, _reduce_obstacle, functools.partial(_reduce_kernel_wins, reduction))}
 
 
-GATHER_SUM = Routes("gather_reduce", edges_xla.gather_sum, _sum_per_shard, _kernels("sum"))
+GATHER_SUM = Routes(
+    "gather_reduce",
+    edges_xla.gather_sum,
+    _sum_per_shard,
+    _kernels("sum"),
+    _sum_labels,
+    edges_xla.splits_well,
+)
 GATHER_MAX = Routes(
     "gather_reduce",
     edges_xla.gather_max,
     functools.partial(sharding.per_shard, "max", SUM_KINDS["none"]),
     _kernels("max"),
+    functools.partial(sharding.labels, SUM_KINDS["none"]),
+    edges_xla.splits_well,
 )
 GATHER_DOT = Routes(
     "gather_reduce",
     edges_xla.gather_dot,
     functools.partial(sharding.per_shard, "sum", DOT_KINDS),
     {"gpu": Kernel(_dot_on_gpu, _dot_obstacle, _dot_kernel_wins)},
+    functools.partial(sharding.labels, DOT_KINDS),
+    edges_xla.splits_well,
 )

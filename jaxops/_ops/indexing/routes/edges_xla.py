@@ -59,6 +59,20 @@ def _block_width(target: Target, table: Array, edges: Any, heads: Any, width: An
     return jax.core.min_dim(width, 2 ** math.ceil(math.log2(math.ceil(columns / heads))))
 
 
+def _in_groups(target: Target, table: Array, edges: Any) -> Array:
+    """A table `with_heads`, whose one head is cut into groups if the compiler may split it.
+
+    To loop over columns that are sharded, the compiler would gather the table at each step. A block
+    takes columns from every group, so the groups can stay on their devices.
+    """
+    *rows, heads, width = table.shape
+    if not target.partitioned or heads != 1 or export.is_symbolic_dim(width):
+        return table
+    has_loop = _block_width(target, table, edges, 1, width) != width
+    groups = math.gcd(width, _FEWEST_COLUMNS) if has_loop else 1
+    return table.reshape(*rows, groups, width // groups)
+
+
 def _for_blocks(
     width: Any, block: Any, step: Callable[[Any, Any, Any], Any], carry: Array
 ) -> Array:
@@ -90,7 +104,7 @@ def reduce_edges(
     shape = (*table, *x.shape[batch_dims + 1 :])
     head_dims = rest[0].ndim - batch_dims - 1 if weighting == "weights" else 0
     x = with_heads(x, batch_dims, head_dims)
-    source_rows, heads, width = x.shape[-3:]
+    source_rows, weight_heads = x.shape[-3:-1]
     edges = jnp.broadcast_shapes(
         sources.shape,
         targets.shape,
@@ -108,6 +122,8 @@ def reduce_edges(
     lookup = Lookup(positions.transpose(order), table[-1], kept, kept)
     # A GPU always computes the terms of atomics as it goes.
     is_fused = xla_sums.uses_atomics(target) and not deterministic and table[-1] != 1
+    x = x if is_fused else _in_groups(target, x, math.prod(edges))
+    heads, width = x.shape[-2:]
     block = width if is_fused else _block_width(target, x, math.prod(edges), heads, width)
     reduce = reducer(lookup, (*lookup.positions.shape, heads, block))
 
@@ -117,10 +133,12 @@ def reduce_edges(
 
         terms = rows_of(x, sources)
         if weighting == "weights":
-            weights = rest[0].reshape(*rest[0].shape[: batch_dims + 1], heads, 1)
+            weights = rest[0].reshape(*rest[0].shape[: batch_dims + 1], weight_heads, 1)
             terms = terms.astype(working_dtype(dtype)) * weights.astype(working_dtype(dtype))
         elif weighting == "ties":
-            rivals, extremes = (with_heads(array, batch_dims, 0) for array in rest)
+            rivals, extremes = (
+                array.reshape(*array.shape[: batch_dims + 1], heads, width) for array in rest
+            )
             terms = jnp.where(
                 is_tie(rows_of(rivals, sources), rows_of(extremes, targets)), terms, 0
             )
@@ -133,6 +151,18 @@ def reduce_edges(
         return lax.dynamic_update_slice_in_dim(result, part, first, -1)
 
     return _for_blocks(width, block, step, jnp.zeros((*table, heads, width), dtype)).reshape(shape)
+
+
+def splits_well(
+    target: Target, x: Array, *rest: Array, batch_dims: int, deterministic: bool, **params: Any
+) -> bool:
+    """Whether the route is the plain JAX line: atomics, and no loop."""
+    batch = lax.broadcast_shapes(*(array.shape[:batch_dims] for array in (x, *rest)))
+    edges = math.prod(batch) * max(ends.shape[-1] for ends in rest[:2])
+    width = math.prod(x.shape[batch_dims + 1 :])
+    is_free = xla_sums.uses_atomics(target) and not deterministic
+    is_scatter = "table" in params and params["table"][-1] != 1
+    return is_free and (is_scatter or _block_width(target, x, edges, 1, width) == width)
 
 
 def _is_empty(operands: tuple[Array, ...], table: tuple) -> bool:
@@ -187,7 +217,9 @@ def gather_dot(
         to_positions(rows, table.shape[-3], "fill", wrap_negative=False)
         for rows, table in zip(operands[1:3], tables)
     ]
-    edges, (heads, width) = shape[: batch_dims + 1], tables[0].shape[-2:]
+    edges, result_heads = shape[: batch_dims + 1], tables[0].shape[-2]
+    tables = [_in_groups(target, table, math.prod(edges)) for table in tables]
+    heads, width = tables[0].shape[-2:]
     block = _block_width(target, tables[0], math.prod(edges), heads, width)
 
     def step(first: Any, done: Any, total: Array) -> Array:
@@ -198,5 +230,7 @@ def gather_dot(
         return total + jnp.where(jnp.arange(block) >= done - first, left * right, 0).sum(-1)
 
     total = _for_blocks(width, block, step, jnp.zeros((*edges, heads), working))
+    if heads != result_heads:
+        total = total.sum(-1, keepdims=True)
     inside = (ends[0] < tables[0].shape[-3]) & (ends[1] < tables[1].shape[-3])
     return jnp.where(inside[..., None], total, 0).astype(dtype).reshape(shape)

@@ -122,14 +122,21 @@ def _kernel_wins(
     )
 
 
+def _splits_well(target: Target, updates: Array, indices: Array, *_: Array, **params: Any) -> bool:
+    extents = _table(updates, indices, **params)[1]
+    return xla_sums.splits_well(target, extents, updates.dtype, _promises(**params))
+
+
 SCATTER_ADD = Routes(
     "gather",
     _sum_xla,
-    sharding.scatter_add_per_shard,
+    sharding.scatter_per_shard,
     {
         "gpu": Kernel(_sum_on_gpu, _gpu_obstacle, _kernel_wins),
         "tpu": Kernel(_sum_on_tpu, lambda updates, *_, **__: tpu.obstacle(updates.dtype)),
     },
+    sharding.scatter_labels,
+    _splits_well,
 )
 
 
@@ -171,6 +178,8 @@ def _reduce_on_gpu(
 SEGMENT_REDUCE = Routes(
     "segment_max",
     _reduce_xla,
-    sharding.segment_reduce_per_shard,
+    sharding.scatter_per_shard,
     {"gpu": Kernel(_reduce_on_gpu, _gpu_obstacle, _kernel_wins)},
+    sharding.scatter_labels,
+    _splits_well,
 )
