@@ -3,11 +3,14 @@
 import dataclasses
 import json
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 from jaxops.bench import __main__ as bench
 from jaxops.bench import timing
+from jaxops.bench.indexing import bags, lookups, messages, segments, sweep
+from jaxops.bench.indexing.task import Problem
 
 
 def test_benchmark_selects_cases_and_writes_json(tmp_path, capsys):
@@ -36,3 +39,58 @@ def test_benchmark_refuses_an_unknown_case(capsys):
     with pytest.raises(SystemExit):
         bench.main(["polr"])
     assert "no case matches 'polr'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        segments.segment_sum,
+        segments.segment_max,
+        segments.segment_softmax,
+        segments.scatter_add,
+        lookups.gather_gradient,
+        lookups.mapped_gather_gradient,
+        lookups.take_along_axis_gradient,
+        lookups.cross_entropy_gradient,
+        bags.forward,
+        bags.gradient,
+        bags.with_offsets,
+        bags.quantized,
+        messages.forward,
+        messages.gradient,
+    ],
+    ids=lambda make: f"{make.__module__.rpartition('.')[2]}.{make.__name__}",
+)
+def test_a_check_passes_every_jax_form_and_fails_a_result_that_is_slightly_off(make):
+    problem = Problem(size=8, count=32, width=4, promised=True, bag=4)
+    task, tolerance = make(problem), problem.tolerance(deterministic=True)
+    for form in task.ours, *task.jax_forms.values():
+        result = jax.jit(form)(*task.operands)
+        assert task.error(result, *task.operands) <= tolerance
+    assert task.error(jax.tree.map(lambda x: x * 1.001, result), *task.operands) > tolerance
+
+
+def test_benchmark_gives_a_donated_table_back_and_times_the_build():
+    [row] = timing.measure("donated", bench.CASES["scatter_add/donated/float32"](), ["auto"], None)
+    for stages in row.build_seconds, *row.jax_build_seconds.values():
+        assert list(stages) == ["trace", "lower", "compile"]
+
+
+def test_the_sweep_covers_its_ranges():
+    shapes = {shape for shape, _ in sweep.POINTS.values()}
+    problems = [shape.problem for shape in shapes]
+    assert len(shapes) == 120
+    assert {p.width for p in problems} >= {1, 3, 129, 8192}
+    assert {p.count for p in problems} >= {2**8, 2**24}
+    assert max(max(p.count, p.size) * p.width for p in problems) <= 2**29
+
+
+def test_the_sweep_compiles_a_shape_once_for_all_its_spreads(tmp_path, capsys, monkeypatch):
+    built, program = [], timing.program
+    monkeypatch.setattr(timing, "program", lambda *args: built.append(args) or program(*args))
+    pattern = "sweep/segment_sum/float32/*/w64/n2^8/vmap"
+    bench.main(["--sweep", pattern, "--json", str(tmp_path / "out.json")])
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [row["deterministic"] for row in results] == [False, True] * 4
+    assert len(built) == 3
+    assert "The worst of 4 points for auto, deterministic=False" in capsys.readouterr().out

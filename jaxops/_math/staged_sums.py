@@ -27,7 +27,7 @@ def slot_terms(dtype: np.dtype) -> int:
     return 32 if working_dtype(dtype) == dtype else 1024
 
 
-def _scrambled(count: tuple) -> Array:
+def scrambled(count: tuple) -> Array:
     """A different pseudo-random word for each place in an array of this shape."""
     word = jnp.zeros((), np.uint32)
     for axis in range(len(count)):
@@ -47,7 +47,7 @@ def _stage(lookup: Lookup, terms: int) -> tuple[Lookup, Lookup, Lookup]:
     slots = jnp.where(counts >= 2 * terms, counts // terms, 0)
     first = lax.cumsum(slots, slots.ndim - 1) - slots
     own = jnp.where(positions < lookup.size, scalars.take(slots), 0)
-    dealt = _scrambled(positions.shape[lookup.batch_dims :]) % jnp.maximum(own, 1).astype(np.uint32)
+    dealt = scrambled(positions.shape[lookup.batch_dims :]) % jnp.maximum(own, 1).astype(np.uint32)
     slot = jnp.where(own > 0, scalars.take(first) + dealt.astype(own.dtype), room)
     crowded = lookup._replace(positions=slot, size=room)
     unowned = jnp.full((*counts.shape[:-1], room), lookup.size, positions.dtype)

@@ -1,7 +1,7 @@
 """gather_sum, gather_max and gather_dot in lax ops.
 
 The rows of all the edges would take too much memory, and XLA does not always fuse them away. So a
-loop takes a block of columns at a time.
+loop takes a block of columns at a time. One CPU device has a faster way, in `cpu_edges`.
 """
 
 import math
@@ -17,7 +17,7 @@ from jaxops._core.target import Target
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import Lookup, to_positions
 from jaxops._math.reductions import is_tie, lowest
-from jaxops._ops.indexing.routes import xla_sums
+from jaxops._ops.indexing.routes import cpu_edges, cpu_sums, xla_sums
 from jaxops._ops.indexing.routes.xla_sums import Promises
 
 _BLOCK_ELEMENTS = 2**22
@@ -65,6 +65,19 @@ def _for_blocks(
     return lax.fori_loop(0, (width + block - 1) // block, body, carry)
 
 
+def _edges_shape(
+    x: Array, sources: Array, targets: Array, rest: Sequence[Array], table: tuple, weighting: str
+) -> tuple:
+    """The ``(*batch, edges)`` that all the operands broadcast to."""
+    return jnp.broadcast_shapes(
+        sources.shape,
+        targets.shape,
+        (*x.shape[: len(table) - 1], 1),
+        (*table[:-1], 1),
+        *(array.shape[: len(table)] for array in rest if weighting == "weights"),
+    )
+
+
 def reduce_edges(
     reducer: Callable[[Lookup, tuple], Callable[[Array], Array]],
     x: Array,
@@ -82,13 +95,7 @@ def reduce_edges(
     head_dims = rest[0].ndim - batch_dims - 1 if weighting == "weights" else 0
     x = with_heads(x, batch_dims, head_dims)
     source_rows, heads, width = x.shape[-3:]
-    edges = jnp.broadcast_shapes(
-        sources.shape,
-        targets.shape,
-        (*x.shape[:batch_dims], 1),
-        (*table[:-1], 1),
-        *(array.shape[: batch_dims + 1] for array in rest if weighting == "weights"),
-    )
+    edges = _edges_shape(x, sources, targets, rest, table, weighting)
     sources = to_positions(sources, source_rows, "fill", wrap_negative=False)
     targets = to_positions(targets, table[-1], "fill", wrap_negative=False)
     positions = jnp.broadcast_to(jnp.where(sources < source_rows, targets, table[-1]), edges)
@@ -124,6 +131,33 @@ def reduce_edges(
     return _for_blocks(width, block, step, jnp.zeros((*table, heads, width), dtype)).reshape(shape)
 
 
+def _suits_cpu(target: Target, operands: Sequence[Array], table: tuple) -> bool:
+    """Bags of narrow rows are left out: as one block of columns, they need no scatter."""
+    if not cpu_sums.serves(target, table, *(array.shape for array in operands)):
+        return False
+    is_narrow = math.prod(operands[0].shape[len(table) :]) <= _FEWEST_COLUMNS
+    return not (is_narrow and table[-1] == 1)
+
+
+def _reduce_on_cpu(
+    reduction: str,
+    x: Array,
+    sources: Array,
+    targets: Array,
+    *rest: Array,
+    batch_dims: int,
+    table: tuple,
+    dtype: np.dtype,
+    weighting: str = "none",
+    **_: Any,
+) -> Array:
+    shape = (*table, *x.shape[batch_dims + 1 :])
+    edges = _edges_shape(x, sources, targets, rest, table, weighting)
+    return cpu_edges.reduce_edges(
+        reduction, x, sources, targets, rest, weighting, edges, table, dtype
+    ).reshape(shape)
+
+
 def _is_empty(operands: tuple[Array, ...], table: tuple) -> bool:
     return 0 in table or any(0 in array.shape for array in operands)
 
@@ -138,6 +172,8 @@ def gather_sum(target: Target, *operands: Array, **params: Any) -> Array:
     table, dtype = params["table"], params["dtype"]
     if _is_empty(operands, table):
         return jnp.zeros((*table, *operands[0].shape[len(table) :]), dtype)
+    if _suits_cpu(target, operands, table):
+        return _reduce_on_cpu("sum", *operands, **params)
 
     def reducer(lookup: Lookup, shape: tuple) -> Callable[[Array], Array]:
         return xla_sums.summer(target, lookup, shape, dtype, _promises(lookup, **params))
@@ -149,6 +185,8 @@ def gather_max(target: Target, *operands: Array, **params: Any) -> Array:
     table, dtype = params["table"], params["dtype"]
     if _is_empty(operands, table):
         return jnp.full((*table, *operands[0].shape[len(table) :]), lowest(dtype))
+    if _suits_cpu(target, operands, table):
+        return _reduce_on_cpu("max", *operands, **params)
 
     def reducer(lookup: Lookup, shape: tuple) -> Callable[[Array], Array]:
         promises = _promises(lookup, **params)
@@ -171,6 +209,10 @@ def gather_dot(
     shape, working = dot_shape(operands, batch_dims, head_dims), working_dtype(dtype)
     if _is_empty(operands, ()):
         return jnp.zeros(shape, dtype)
+    if cpu_sums.serves(target, *(array.shape for array in operands)):
+        edges = shape[: batch_dims + 1]
+        products = cpu_edges.gather_dot(operands[::3], operands[1:3], edges, head_dims, dtype)
+        return products.reshape(shape)
     tables = [with_heads(table, batch_dims, head_dims) for table in operands[::3]]
     ends = [
         to_positions(rows, table.shape[-3], "fill", wrap_negative=False)

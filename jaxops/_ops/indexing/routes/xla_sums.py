@@ -15,6 +15,7 @@ from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import Extents, Lookup
 from jaxops._math.reductions import highest, lowest
 from jaxops._math.words import bits, from_bits, signed
+from jaxops._ops.indexing.routes import cpu_sums
 
 NARROW = 4
 """Up to this many elements in a row, two passes of integer atomics are faster than a sort."""
@@ -114,6 +115,32 @@ def _is_sparse(target: Target, extents: Extents) -> bool:
     return size >= 4 * count and size * outer * width >= 256 * count
 
 
+def _sparse_on_cpu(
+    lookup: Lookup, dtype: np.dtype, updates: Array, base: Array | None = None
+) -> Array:
+    """Adds a few updates to a large table, with no pass over `base` where XLA allows that."""
+    if dtype != working_dtype(dtype):
+        if base is None or (cpu_sums.WIDENS_BFLOAT16 and dtype == jnp.bfloat16):
+            return cpu_sums.scatter_add(lookup, dtype, updates, base)
+        slots, owners = _compacted(lookup)
+        sums = cpu_sums.scatter_add(slots, dtype, updates, owners.take(base))
+        return owners.put(lax.scatter, base, sums, unique_indices=True)
+
+    def merged() -> tuple[Array, Array]:
+        slots, owners = _compacted(lookup)
+        sums = slots.add(updates, np.promote_types(dtype, np.float64)).astype(dtype)
+        return owners.positions.reshape(lookup.positions.shape), sums.reshape(updates.shape)
+
+    # The table stays outside the branches, where XLA could copy it.
+    positions, terms = lax.cond(
+        cpu_sums.may_be_crowded(lookup, dtype),
+        merged,
+        lambda: (lookup.positions, updates.astype(dtype)),
+    )
+    base = jnp.zeros(lookup.table_shape(updates.shape), dtype) if base is None else base
+    return lookup._replace(positions=positions).put(lax.scatter_add, base, terms)
+
+
 def summer(
     target: Target, lookup: Lookup, rows: tuple, dtype: np.dtype, promises: Promises
 ) -> Summer:
@@ -144,7 +171,12 @@ def summer(
         not promises.deterministic if uses_atomics(target) else short
     ):
         return in_place
-    if not _is_sparse(target, extents):
+    is_sparse = _is_sparse(target, extents)
+    if cpu_sums.serves(target, extents):
+        if is_sparse:
+            return functools.partial(_sparse_on_cpu, lookup, dtype)
+        return functools.partial(cpu_sums.scatter_add, lookup, dtype)
+    if not is_sparse:
         dense = _careful(target, lookup, extents, dtype, promises)
         return lambda updates, base=None: finish(dense(updates), base)
 

@@ -1,0 +1,134 @@
+"""The sums on one CPU device: each way to add, the seams between chunks, and memory."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops._ops.indexing.routes import cpu_sums
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="These are a CPU's routes.")
+
+
+def draw(shape, dtype="float32", seed=0):
+    return np.random.default_rng(seed).uniform(0.5, 1, shape).astype(jnp.dtype(dtype))
+
+
+def skewed(shape, size, seed=0):
+    """Indices of which most crowd into a few rows, and some lie beyond each end."""
+    rng = np.random.default_rng(seed)
+    crowded = rng.choice([0, size // 2, size - 1], shape)
+    return np.where(rng.random(shape) < 0.6, crowded, rng.integers(-2, size + 2, shape)).astype(
+        "i4"
+    )
+
+
+def wide(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def sums(terms, ids, size):
+    table, kept = np.zeros((size, *terms.shape[ids.ndim :])), (ids >= 0) & (ids < size)
+    np.add.at(table, ids[kept], wide(terms)[kept])
+    return table
+
+
+def assert_close(actual, expected):
+    tolerance = 1e-6 if actual.dtype == np.float32 else 2**-8 + 1e-4
+    np.testing.assert_allclose(wide(actual), expected, rtol=tolerance)
+
+
+def temporary_bytes(function, *specs, **options):
+    specs = [jax.ShapeDtypeStruct(*spec) for spec in specs]
+    return jax.jit(function, **options).lower(*specs).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize(
+    ("count", "width", "size"),
+    [(10**6, 1, 3), (10**6, 5, 3), (10**6, 33, 3), (10**5, 33, 10**5), (10**4, 40, 10**5)],
+)
+def test_a_long_sum_does_not_drift(count, width, size):
+    total = jaxops.segment_sum(np.full((count, width), 0.1, "f4"), np.ones(count, "i4"), size)
+    assert_close(total, (np.arange(size) == 1)[:, None] * np.full(width, count / 10))
+
+
+def test_ones_are_counted_past_the_precision_of_float32():
+    count = 2 * 10**7
+    assert jaxops.segment_sum(np.ones(count, "f4"), np.zeros(count, "i4"), 2)[0] == count
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("width", "size"), [(2, 50), (13, 50), (37, 50), (37, 9000), (37, 99000)])
+def test_crowded_and_even_rows_are_added_to_a_table(width, size, dtype):
+    count = 12007  # A prime, so that the last chunk overlaps the one before.
+    table, updates = draw((size, width), dtype), draw((count, width), dtype, 1)
+    add = jax.jit(lambda *xs: jaxops.scatter_add(*xs, wrap_negative_indices=False))
+    for ids in skewed(count, size), np.arange(count, dtype="i4") - 1:
+        assert_close(add(table, ids, updates), wide(table) + sums(updates, ids, size))
+
+
+@pytest.mark.parametrize("width", [1, 40])
+def test_each_member_of_a_batch_has_its_own_sums(width):
+    updates, ids = draw((71, 2003, width)), skewed((71, 2003), 9)
+    totals = jax.vmap(lambda x, i: jaxops.segment_sum(x, i, 9))(updates, ids)
+    assert_close(totals, [sums(*member, 9) for member in zip(updates, ids)])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_messages_and_their_gradients_span_chunks(dtype):
+    x, weights = draw((60, 2, 20), dtype), draw((12007, 2), dtype, 1)
+    ct, senders, receivers = draw((50, 2, 20), dtype, 2), skewed(12007, 60), skewed(12007, 50, 1)
+
+    def messages(x, weights):
+        return jaxops.gather_reduce(
+            x, senders, weights=weights, segment_ids=receivers, num_segments=50
+        )
+
+    value, backward = jax.vjp(messages, x, weights)
+    kept = (senders >= 0) & (senders < 60) & (receivers >= 0) & (receivers < 50)
+    sent, received = wide(x)[senders % 60] * kept[:, None, None], wide(ct)[receivers % 50]
+    scale = (wide(weights) * kept[:, None])[..., None]
+    in_x, in_weights = backward(jnp.asarray(ct))
+    assert_close(value, sums(sent * scale, receivers, 50))
+    assert_close(in_x, sums(received * scale, senders, 60))
+    assert_close(in_weights, (sent * received).sum(-1))
+
+
+@pytest.mark.parametrize("length", [3, 33])
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_short_and_long_bags_leave_out_padding(length, reduce):
+    x, bags = -draw((40, 50)), np.random.default_rng(0).integers(-9, 49, (101, length))
+    bags[:, 0] %= 40
+    kept = ((bags >= 0) & (bags < 40))[..., None]
+    rows = np.where(kept, wide(x)[bags % 40], 0 if reduce == "sum" else -np.inf)
+    assert_close(jaxops.gather_reduce(x, bags, reduce=reduce), getattr(rows, reduce)(1))
+
+
+def test_the_gradient_of_a_few_rows_needs_no_second_table():
+    def gradient(x, indices, ct):
+        return jax.vjp(lambda x: jaxops.gather(x, indices), x)[1](ct)
+
+    specs = ((100000, 64), jnp.bfloat16), ((8,), "i4"), ((8, 64), jnp.bfloat16)
+    assert temporary_bytes(gradient, *specs) < 500_000
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_donated_table_is_not_copied(dtype):
+    rows, dtype = 2**20, jnp.dtype(dtype)
+    specs = ((rows, 64), dtype), ((256,), "i4"), ((256, 64), dtype)
+    for_each_row = 4 * (cpu_sums.WIDENS_BFLOAT16 and dtype == jnp.bfloat16)
+    needed = temporary_bytes(jaxops.scatter_add, *specs, donate_argnums=0)
+    assert needed < 500_000 + for_each_row * rows
+
+
+def test_messages_do_not_store_a_row_for_each_edge():
+    def loss(x, weights, senders, receivers):
+        y = jaxops.gather_reduce(
+            x, senders, weights=weights, segment_ids=receivers, num_segments=len(x)
+        )
+        return (y * y).sum()
+
+    edges, width = 2**20, 256
+    specs = ((1024, width), "f4"), ((edges,), "f4"), ((edges,), "i4"), ((edges,), "i4")
+    assert temporary_bytes(jax.grad(loss, (0, 1)), *specs) < edges * width * 4 / 16
