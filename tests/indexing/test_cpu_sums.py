@@ -46,7 +46,14 @@ def temporary_bytes(function, *specs, **options):
 
 @pytest.mark.parametrize(
     ("count", "width", "size"),
-    [(10**6, 1, 3), (10**6, 5, 3), (10**6, 33, 3), (10**5, 33, 10**5), (10**4, 40, 10**5)],
+    [
+        (10**6, 1, 3),
+        (10**6, 5, 3),
+        (10**6, 33, 3),
+        (5 * 10**5, 33, 3),
+        (10**5, 33, 10**5),
+        (10**4, 40, 10**5),
+    ],
 )
 def test_a_long_sum_does_not_drift(count, width, size):
     total = jaxops.segment_sum(np.full((count, width), 0.1, "f4"), np.ones(count, "i4"), size)

@@ -28,13 +28,15 @@ _UNCOUNTED_WIDTH = 3
 """Up to this width, adding every term in float64 is faster than counting the terms."""
 _UNDEALT_WIDTH = 32
 """Up to this width, it is faster than dealing the terms of crowded rows out to slots."""
+_SLOT_ELEMENTS = 2**20
+"""To bound memory, the slots take at most this many elements, or as many as the result."""
 
 Part = Callable[[Array], Array]
 """Takes a chunk from the first axis of an array that has an entry for each term."""
 
 
 class Terms(NamedTuple):
-    """``read(part)`` gives a chunk of rows of this width. `stored` names their dtype if they exist."""
+    """``read(part)`` gives a chunk of rows. `stored` is their dtype if they already exist."""
 
     read: Callable[[Part], Array]
     width: int
@@ -133,7 +135,8 @@ def _by_slots(rows: Array, counts: Array, terms: Terms, share: int, working: np.
     choices = slots.at[rows].get(mode="clip", wrap_negative_indices=False).astype(np.uint64)
     places = first + (staged_sums.scrambled(rows.shape) * choices >> 32).astype(rows.dtype)
     if rows.size >= 4 * size:  # Copying the table out is then cheaper than a second scatter.
-        table, partial_sums = jnp.split(*_added(terms, working, (size + room, places)), [size])
+        [both] = _added(terms, working, (size + room, places))
+        table, partial_sums = jnp.split(both, [size])
     else:
         table, partial_sums = _added(terms, working, (size, places), (room, places - size))
 
@@ -178,7 +181,8 @@ def summed(
     counts = _counts(rows, size)
 
     def careful() -> Array:
-        if terms.width <= _UNDEALT_WIDTH:
+        too_many_slots = count // share > max(size, _SLOT_ELEMENTS // terms.width)
+        if terms.width <= _UNDEALT_WIDTH or too_many_slots:
             return in_float64()
         return finish(_by_slots(rows, counts, terms, share, working))
 
