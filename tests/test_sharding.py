@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
-from meshes import collectives, cpu_mesh, float_scatter_adds, place
 
 import jaxops
 from cases import (
@@ -22,6 +21,7 @@ from cases import (
     problem,
     value_and_vjp,
 )
+from meshes import collectives, cpu_mesh, float_scatter_adds, place
 
 SHAPE = (4, 2)
 SPEC = P("x", "y")

@@ -13,8 +13,6 @@ import pytest
 from jax import P, export, lax
 from jax.experimental import serialize_executable
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
-from meshes import collectives_in, cpu_mesh, float_scatter_adds, place
-from targets import GPUS
 
 import jaxops
 from cases import assert_close, expected_gradient
@@ -23,7 +21,9 @@ from jaxops._core.primitive import of_operands
 from jaxops._core.target import Target, sharing_devices
 from jaxops._math import sorted_sums
 from jaxops._ops.indexing.routes import edges_xla, gpu_sums, xla_sums
+from meshes import collectives_in, cpu_mesh, float_scatter_adds, place
 from processes import run_python
+from targets import GPUS
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 BY_SHARD = "CustomSPMDPartitioning"

@@ -9,7 +9,6 @@ overlap, so no two share a slot.
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +20,8 @@ from jax import Array
 from jaxops._kernels.gpu.access import load_offset, load_run, store_run
 from jaxops._kernels.gpu.runs import Runs
 from jaxops._kernels.gpu.threads.launch import launch_each, real_view
-from jaxops._kernels.gpu.threads.program import VECTOR_BYTES, WARP, Buffer, Thread
+from jaxops._kernels.gpu.threads.program import Buffer, Thread
+from jaxops._kernels.gpu.tiling import Tiling, Work, for_runs, level_shifts
 from jaxops._kernels.parts import is_complex
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.reductions import Reduction, State, is_tie
@@ -30,18 +30,6 @@ _IN_FLIGHT = 32
 """Elements that a thread loads before it uses the first. More would cost it resident neighbours."""
 _UNROLL = 4
 """The most terms that it loads at once, from runs of any length."""
-_TURNS = 4
-"""Rows, or parts of rows, that a thread takes in turn if runs are short. All but the first find
-their indices in the cache, which took the gradient of bags in bfloat16 from 321 to 248 µs."""
-_TURNS_FROM = 2**23
-"""With fewer threads than this, the few that have crowded rows would finish long after the rest."""
-_STREAMING_FROM = 2**26
-"""A result of this many bytes would push out of the cache the rows that are read many times."""
-_CACHE_BYTES = 2**23
-"""The part of a table that stays in the cache. Strips of this size took the gradient of the
-experts' combine from 529 to 349 µs. They still helped at 8 times the size."""
-_LEVEL_BYTES = 2**24
-"""The memory that the levels may take, if the indices and the result take less."""
 
 LONGEST_EQUAL_RUN = 128
 """Runs of equal lengths have no levels, so they must be short."""
@@ -73,77 +61,6 @@ def obstacle(dtype: np.dtype) -> str | None:
     return None
 
 
-class _Tiling(NamedTuple):
-    """A row is cut into `strips`. `across` threads share a strip's `vectors` of `vector` elements.
-
-    All the rows of one strip are done before the next strip.
-    """
-
-    vector: int
-    vectors: int
-    across: int
-    strips: int
-
-    @classmethod
-    def of(
-        cls, width: int, head_width: int, itemsize: int, thread_vectors: int, strips: int
-    ) -> "_Tiling":
-        full = min(8, VECTOR_BYTES // itemsize)
-        vector, width = math.gcd(head_width, full), width // strips
-        vectors = width // vector
-        # Neighbouring threads should fill a cache line.
-        most = max(1, min(8, thread_vectors * full // vector, width * itemsize // 128))
-        if vector < full:
-            most = min(most, math.ceil(vectors / WARP))
-        columns = next((n for n in (most, most - 1) if n and vectors % n == 0), most)
-        return cls(vector, vectors, math.ceil(vectors / columns), strips)
-
-    def assign(self, number: Array, tasks: int) -> tuple[Array, Array, list[Array]]:
-        """The outer slice, the task and the first element of each vector of this thread.
-
-        The last vector may lie beyond the row.
-        """
-        rest, first = number // self.across, number % self.across * self.vector
-        if self.strips > 1:
-            first += rest // tasks % self.strips * (self.vectors * self.vector)
-        columns = [first + k * self.vector for k in range(0, self.vectors, self.across)]
-        return rest // (tasks * self.strips), rest % tasks, columns
-
-    def readable(self, columns: list[Array]) -> list[Array]:
-        last = (self.vectors - 1) * self.vector
-        return (
-            [*columns[:-1], jnp.minimum(columns[-1], last)]
-            if self.vectors % self.across
-            else columns
-        )
-
-    def each_inside(
-        self, thread: Thread, columns: list[Array], action: Callable[..., None]
-    ) -> None:
-        """Runs ``action(part, column)`` for each vector in the row. `part` slices its elements."""
-        for k, column in enumerate(columns):
-            run = functools.partial(action, slice(k * self.vector, (k + 1) * self.vector), column)
-            if (k + 1) * self.across > self.vectors:
-                thread.when(column < self.vectors * self.vector, run)
-            else:
-                run()
-
-
-def _level_shifts(length: int, row_bytes: int, rows: int) -> list[int]:
-    """The base-2 logarithm of the span of each level. `row_bytes` is for the working dtype."""
-    # A short span gives a small problem more threads, and a long one leaves fewer idle.
-    span = 32 if length * row_bytes < 2**27 else 64
-    while span < 256 and length // span * row_bytes > max(
-        _LEVEL_BYTES, 8 * length, rows * row_bytes
-    ):
-        span *= 2
-    if length <= 2 * span:
-        return []
-    first, rest = span.bit_length() - 1, math.log2(length / span)
-    levels = math.ceil(rest / (first + 1))
-    return [first + k * math.ceil(rest / levels) for k in range(levels)]
-
-
 Read = Callable[[Array], list[State]]
 """Gives the state of one entry or piece, for each element that the thread has."""
 
@@ -159,29 +76,22 @@ class _Reducer:
         self.source = real_view(terms.table.dtype)
         self.working = working_dtype(real_view(dtype))
         self.identity = reduction.identity(self.working)
-        row_bytes = self.outer * self.width * self.working.itemsize
-        self.shifts = [] if runs.rows is None else _level_shifts(runs.length, row_bytes, runs.size)
+        self.work = Work(
+            self.outer,
+            self.source_rows,
+            runs.length,
+            runs.tasks,
+            self.width,
+            self.width // self.heads,
+            self.source.itemsize,
+        )
+        self.shifts = [] if runs.rows is None else level_shifts(self.work, self.working.itemsize)
         # The levels lie one after another in one array, for each part of the state.
         *self.first_slots, self.slots = itertools.accumulate(
             (runs.length >> shift for shift in self.shifts), initial=0
         )
 
-    def _tiling(self, thread_vectors: int, strips: int = 1) -> _Tiling:
-        return _Tiling.of(
-            self.width, self.width // self.heads, self.source.itemsize, thread_vectors, strips
-        )
-
-    def _strips(self, narrowest: int) -> int:
-        """How many strips, of at least these many bytes, keep often-read rows in the cache."""
-        strips, row_bytes = 1, self.width * self.source.itemsize
-        if self.runs.length < 2 * self.source_rows or self.width // self.heads % 8:
-            return 1
-        table_bytes = self.source_rows * row_bytes
-        while table_bytes > strips * _CACHE_BYTES and row_bytes % (2 * strips * narrowest) == 0:
-            strips *= 2
-        return strips if table_bytes <= 8 * strips * _CACHE_BYTES else 1
-
-    def _empty(self, tiling: _Tiling, columns: list[Array]) -> list[State]:
+    def _empty(self, tiling: Tiling, columns: list[Array]) -> list[State]:
         return [tuple(map(jnp.asarray, self.identity))] * (len(columns) * tiling.vector)
 
     def _fold(
@@ -204,7 +114,7 @@ class _Reducer:
         return thread.loop(left, functools.partial(step, first + (count - left), 1), states)
 
     def _term_reader(
-        self, terms: Terms, tiling: _Tiling, outer: Array, row: Array, columns: list[Array]
+        self, terms: Terms, tiling: Tiling, outer: Array, row: Array, columns: list[Array]
     ) -> Read:
         columns = tiling.readable(columns)
 
@@ -225,9 +135,7 @@ class _Reducer:
             known = jnp.minimum(source, self.source_rows - 1) if terms.sources else source
             values = load_row(terms.table, self.terms.table, known)
             if terms.weights:
-                heads = (
-                    [c // (self.width // self.heads) for c in columns] if self.heads > 1 else [0]
-                )
+                heads = [c // self.work.head_width for c in columns] if self.heads > 1 else [0]
                 weights = [
                     terms.weights.load(entry * self.heads + h)[0].astype(self.working)
                     for h in heads
@@ -246,7 +154,7 @@ class _Reducer:
         return read
 
     def _piece_reader(
-        self, levels: Sequence[Buffer], tiling: _Tiling, outer: Array, columns: list[Array]
+        self, levels: Sequence[Buffer], tiling: Tiling, outer: Array, columns: list[Array]
     ) -> Read:
         columns = tiling.readable(columns)
 
@@ -270,7 +178,7 @@ class _Reducer:
         span, slots, tiling = (
             1 << shift,
             self.runs.length >> shift,
-            self._tiling(1),
+            Tiling.of(self.work),
         )
 
         def work(thread: Thread, number: Array, operands: Any, *levels: Buffer) -> None:
@@ -329,15 +237,7 @@ class _Reducer:
             slots = jax.ShapeDtypeStruct((self.outer, self.slots, self.width), self.working)
             levels = self._add_level(level, levels or [slots] * len(self.identity))
         tasks, stored = self.runs.tasks, real_view(dtype)
-        # A small table needs all the threads that it can get.
-        is_large = self.outer * tasks * self.width >= 2**22
-        # Short runs have few loads to overlap, so a thread takes more of each row.
-        short = self.runs.length < 3 * tasks
-        gathers = self.runs.length > self.source_rows
-        strips = self._strips(512 if short else 256) if is_large else 1
-        strip_bytes = self.width // strips * self.source.itemsize
-        tiling = self._tiling((4 if short and strip_bytes <= 512 else 2) if is_large else 1, strips)
-        streaming = gathers and self.outer * tasks * self.width * stored.itemsize >= _STREAMING_FROM
+        tiling = for_runs(self.work, stored.itemsize)
 
         def work(thread: Thread, number: Array, operands: Any, *tables: Buffer) -> None:
             terms, runs, levels = operands
@@ -361,25 +261,17 @@ class _Reducer:
                         olds = load_run(tables[0], at + column, tiling.vector, stored)
                         results = [(x + old.astype(x.dtype),) for (x,), old in zip(results, olds)]
                     for table, values in zip(tables, zip(*results)):
-                        store_run(table, at + column, values, stored, streaming)
+                        store_run(table, at + column, values, stored, tiling.streaming)
 
                 tiling.each_inside(thread, columns, store)
 
             reduce_run() if base is None else thread.when(count > 0, reduce_run)
 
         shape = self.outer, self.runs.size, self.terms.table.shape[2]
-        results = [jax.ShapeDtypeStruct(shape, dtype) if base is None else base] * len(
-            self.identity
-        )
-        threads = self.outer * strips * tasks * tiling.across
-        return launch_each(
-            "reduce_runs",
-            threads,
-            work,
-            (self.terms, self.runs, levels),
-            results,
-            _TURNS if short and threads >= _TURNS_FROM else 1,
-        )
+        result = jax.ShapeDtypeStruct(shape, dtype) if base is None else base
+        threads = self.outer * tiling.strips * tasks * tiling.across
+        operands, results = (self.terms, self.runs, levels), [result] * len(self.identity)
+        return launch_each("reduce_runs", threads, work, operands, results, tiling.turns)
 
 
 def reduce_runs(

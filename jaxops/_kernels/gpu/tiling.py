@@ -1,0 +1,144 @@
+"""How the kernels of `reduce_runs` share out their work. The figures are from an H200."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._kernels.gpu.threads.program import VECTOR_BYTES, WARP, Thread
+
+_LARGE = 2**22
+"""A result with fewer elements needs all the threads that it can get, so each takes one vector."""
+_TURNS = 4
+"""Rows, or parts of rows, that a thread takes in turn if runs are short. All but the first find
+their indices in the cache, which took the gradient of bags in bfloat16 from 321 to 248 µs."""
+_TURNS_FROM = 2**23
+"""With fewer threads than this, the few that have crowded rows would finish long after the rest."""
+_STREAMING_FROM = 2**26
+"""A result of this many bytes would push out of the cache the rows that are read many times."""
+_CACHE_BYTES = 2**23
+"""The part of a table that stays in the cache. Strips of this size took the gradient of the
+experts' combine from 529 to 349 µs. They still helped at 8 times the size."""
+_LEVEL_BYTES = 2**24
+"""The memory that the levels may take, if the indices and the result take less."""
+
+
+class Work(NamedTuple):
+    """`entries` rows from a table of `sources` rows, reduced by `tasks` tasks, for `outer` slices.
+
+    A row has `width` elements of `itemsize` bytes, and no vector may cross the end of a head.
+    """
+
+    outer: int
+    sources: int
+    entries: int
+    tasks: int
+    width: int
+    head_width: int
+    itemsize: int
+
+
+class Tiling(NamedTuple):
+    """A row is cut into `strips`. `across` threads share a strip's `vectors` of `vector` elements.
+
+    All the rows of one strip are done before the next strip. A thread takes `turns` such shares,
+    and `streaming` is as for `Buffer.store`.
+    """
+
+    vector: int
+    vectors: int
+    across: int
+    strips: int
+    turns: int = 1
+    streaming: bool = False
+
+    @classmethod
+    def of(cls, work: Work, thread_vectors: int = 1, strips: int = 1) -> "Tiling":
+        """A thread takes the bytes of `thread_vectors` full vectors, if the row is wide enough."""
+        itemsize, width = work.itemsize, work.width // strips
+        full = min(8, VECTOR_BYTES // itemsize)
+        vector = math.gcd(work.head_width, full)
+        vectors = width // vector
+        # Neighbouring threads should fill a cache line.
+        most = max(1, min(8, thread_vectors * full // vector, width * itemsize // 128))
+        if vector < full:
+            most = min(most, math.ceil(vectors / WARP))
+        columns = next((n for n in (most, most - 1) if n and vectors % n == 0), most)
+        return cls(vector, vectors, math.ceil(vectors / columns), strips)
+
+    def assign(self, number: Array, tasks: int) -> tuple[Array, Array, list[Array]]:
+        """The outer slice, the task and the first element of each vector of this thread.
+
+        The last vector may lie beyond the row, but only if there is one strip.
+        """
+        rest, first = number // self.across, number % self.across * self.vector
+        if self.strips > 1:
+            first += rest // tasks % self.strips * (self.vectors * self.vector)
+        columns = [first + k * self.vector for k in range(0, self.vectors, self.across)]
+        return rest // (tasks * self.strips), rest % tasks, columns
+
+    def readable(self, columns: list[Array]) -> list[Array]:
+        """The columns, with one beyond the row moved back into it."""
+        last = (self.vectors - 1) * self.vector
+        return (
+            [*columns[:-1], jnp.minimum(columns[-1], last)]
+            if self.vectors % self.across
+            else columns
+        )
+
+    def each_inside(
+        self, thread: Thread, columns: list[Array], action: Callable[..., None]
+    ) -> None:
+        """Runs ``action(part, column)`` for each vector in the row. `part` slices its elements."""
+        for k, column in enumerate(columns):
+            run = functools.partial(action, slice(k * self.vector, (k + 1) * self.vector), column)
+            if (k + 1) * self.across > self.vectors:
+                thread.when(column < self.vectors * self.vector, run)
+            else:
+                run()
+
+
+def _strips(work: Work, narrowest: int) -> int:
+    """How many strips, each a multiple of these many bytes, keep often-read rows in the cache."""
+    strips, row_bytes = 1, work.width * work.itemsize
+    if work.entries < 2 * work.sources or work.head_width % 8:
+        return 1
+    table_bytes = work.sources * row_bytes
+    while table_bytes > strips * _CACHE_BYTES and row_bytes % (2 * strips * narrowest) == 0:
+        strips *= 2
+    return strips if table_bytes <= 8 * strips * _CACHE_BYTES else 1
+
+
+def for_runs(work: Work, result_itemsize: int) -> Tiling:
+    """The tiling of the kernel that gives the result."""
+    elements = work.outer * work.tasks * work.width
+    if elements < _LARGE:
+        return Tiling.of(work)
+    # Short runs have few loads to overlap, so a thread takes more of a row.
+    is_short = work.entries < 3 * work.tasks
+    strips = _strips(work, 512 if is_short else 256)
+    is_narrow = work.width // strips * work.itemsize <= 512
+    tiling = Tiling.of(work, 4 if is_short and is_narrow else 2, strips)
+    threads = work.outer * strips * work.tasks * tiling.across
+    return tiling._replace(
+        turns=_TURNS if is_short and threads >= _TURNS_FROM else 1,
+        streaming=work.entries > work.sources and elements * result_itemsize >= _STREAMING_FROM,
+    )
+
+
+def level_shifts(work: Work, working_itemsize: int) -> list[int]:
+    """The base-2 logarithm of the span of each level."""
+    length, row_bytes = work.entries, work.outer * work.width * working_itemsize
+    # A short span gives a small problem more threads, and a long one leaves fewer idle.
+    span = 32 if length * row_bytes < 2**27 else 64
+    allowed = max(_LEVEL_BYTES, 8 * length, work.tasks * row_bytes)
+    while span < 256 and length // span * row_bytes > allowed:
+        span *= 2
+    if length <= 2 * span:
+        return []
+    first, rest = span.bit_length() - 1, math.log2(length / span)
+    levels = math.ceil(rest / (first + 1))
+    return [first + k * math.ceil(rest / levels) for k in range(levels)]
