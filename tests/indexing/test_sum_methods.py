@@ -74,7 +74,12 @@ LONG_SUMS = {
 
 @pytest.mark.parametrize(
     "name, route",
-    [(name, route) for name in LONG_SUMS for route in WAYS if name == "segment_sum" or not WAYS[route].target],
+    [
+        (name, route)
+        for name in LONG_SUMS
+        for route in WAYS
+        if name == "segment_sum" or not WAYS[route].target
+    ],
 )
 def test_a_million_tenths_do_not_drift(name, route):
     way = WAYS[route]

@@ -70,7 +70,7 @@ def conform_lists(*names: str) -> Callable[[Mapping[str, Any], tuple, tuple], tu
             and form is not None
             and not hasattr(arguments[name], "dtype")
             else x
-            for name, x, form in zip(names, operands, planned)
+            for name, x, form in zip(names, operands, planned, strict=True)
         )
 
     return conform

@@ -17,7 +17,7 @@ from jaxops._ops.indexing.options import Mode, OutSharding, checked_axis, frozen
 from jaxops._ops.indexing.primitives.slices import scatter_add_p, sharding_of
 
 
-@op("x", "indices", "updates", conform=conform_lists("x", "indices"))
+@op("x", "indices", "updates", conform=conform_lists("x", "indices", "updates"))
 def scatter_add(
     x: ArrayLike,
     indices: Indices,
