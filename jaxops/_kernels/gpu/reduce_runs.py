@@ -37,10 +37,11 @@ _TURNS_FROM = 2**23
 """With fewer threads than this, the few that have crowded rows would finish long after the rest."""
 _STREAMING_FROM = 2**26
 """A result of this many bytes would push out of the cache the rows that are read many times."""
+_CACHE_BYTES = 2**23
+"""The part of a table that stays in the cache. Strips of this size took the gradient of the
+experts' combine from 529 to 349 µs. They still helped at 8 times the size."""
 _LEVEL_BYTES = 2**24
 """The memory that the levels may take, if the indices and the result take less."""
-_MASKED = False
-_W4 = 512
 
 LONGEST_EQUAL_RUN = 128
 """Runs of equal lengths have no levels, so they must be short."""
@@ -73,23 +74,29 @@ def obstacle(dtype: np.dtype) -> str | None:
 
 
 class _Tiling(NamedTuple):
-    """`across` threads share a row of `vectors` vectors, each of `vector` elements."""
+    """A row is cut into `strips`. `across` threads share a strip's `vectors` of `vector` elements.
+
+    All the rows of one strip are done before the next strip.
+    """
 
     vector: int
     vectors: int
     across: int
+    strips: int
 
     @classmethod
-    def of(cls, width: int, head_width: int, itemsize: int, thread_vectors: int) -> "_Tiling":
+    def of(
+        cls, width: int, head_width: int, itemsize: int, thread_vectors: int, strips: int
+    ) -> "_Tiling":
         full = min(8, VECTOR_BYTES // itemsize)
-        vector = math.gcd(head_width, full)
+        vector, width = math.gcd(head_width, full), width // strips
         vectors = width // vector
         # Neighbouring threads should fill a cache line.
         most = max(1, min(8, thread_vectors * full // vector, width * itemsize // 128))
         if vector < full:
             most = min(most, math.ceil(vectors / WARP))
         columns = next((n for n in (most, most - 1) if n and vectors % n == 0), most)
-        return cls(vector, vectors, math.ceil(vectors / columns))
+        return cls(vector, vectors, math.ceil(vectors / columns), strips)
 
     def assign(self, number: Array, tasks: int) -> tuple[Array, Array, list[Array]]:
         """The outer slice, the task and the first element of each vector of this thread.
@@ -97,8 +104,10 @@ class _Tiling(NamedTuple):
         The last vector may lie beyond the row.
         """
         rest, first = number // self.across, number % self.across * self.vector
+        if self.strips > 1:
+            first += rest // tasks % self.strips * (self.vectors * self.vector)
         columns = [first + k * self.vector for k in range(0, self.vectors, self.across)]
-        return rest // tasks, rest % tasks, columns
+        return rest // (tasks * self.strips), rest % tasks, columns
 
     def readable(self, columns: list[Array]) -> list[Array]:
         last = (self.vectors - 1) * self.vector
@@ -121,8 +130,8 @@ class _Tiling(NamedTuple):
 
 
 def _level_shifts(length: int, row_bytes: int, rows: int) -> list[int]:
-    """The base-2 logarithm of the span of each level, for rows of this size in the working dtype."""
-    # A short span gives a small problem more threads, and a long one a large problem fewer idle ones.
+    """The base-2 logarithm of the span of each level. `row_bytes` is for the working dtype."""
+    # A short span gives a small problem more threads, and a long one leaves fewer idle.
     span = 32 if length * row_bytes < 2**27 else 64
     while span < 256 and length // span * row_bytes > max(
         _LEVEL_BYTES, 8 * length, rows * row_bytes
@@ -157,10 +166,20 @@ class _Reducer:
             (runs.length >> shift for shift in self.shifts), initial=0
         )
 
-    def _tiling(self, thread_vectors: int) -> _Tiling:
+    def _tiling(self, thread_vectors: int, strips: int = 1) -> _Tiling:
         return _Tiling.of(
-            self.width, self.width // self.heads, self.source.itemsize, thread_vectors
+            self.width, self.width // self.heads, self.source.itemsize, thread_vectors, strips
         )
+
+    def _strips(self, narrowest: int) -> int:
+        """How many strips, of at least these many bytes, keep often-read rows in the cache."""
+        strips, row_bytes = 1, self.width * self.source.itemsize
+        if self.runs.length < 2 * self.source_rows or self.width // self.heads % 8:
+            return 1
+        table_bytes = self.source_rows * row_bytes
+        while table_bytes > strips * _CACHE_BYTES and row_bytes % (2 * strips * narrowest) == 0:
+            strips *= 2
+        return strips if table_bytes <= 8 * strips * _CACHE_BYTES else 1
 
     def _empty(self, tiling: _Tiling, columns: list[Array]) -> list[State]:
         return [tuple(map(jnp.asarray, self.identity))] * (len(columns) * tiling.vector)
@@ -177,22 +196,6 @@ class _Reducer:
             loaded = [read(at + k if k else at) for k in range(terms)]
             return [self.reduction.merge(state, others) for state, *others in zip(states, *loaded)]
 
-        def last(i: Array, states: list[State]) -> list[State]:
-            at = first + i * unroll
-            loaded = [read(at)] + [
-                [
-                    tuple(
-                        jax.lax.select(i * unroll + k < count, x, jnp.asarray(e))
-                        for x, e in zip(state, self.identity)
-                    )
-                    for state in read(jnp.minimum(at + k, first + count - 1))
-                ]
-                for k in range(1, unroll)
-            ]
-            return [self.reduction.merge(state, others) for state, *others in zip(states, *loaded)]
-
-        if _MASKED and not known:
-            return thread.loop((count + (unroll - 1)) // unroll, last, states)
         if not known or count >= unroll:
             states = thread.loop(count // unroll, functools.partial(step, first, unroll), states)
         if unroll == 1 or (known and count % unroll == 0):
@@ -328,10 +331,12 @@ class _Reducer:
         tasks, stored = self.runs.tasks, real_view(dtype)
         # A small table needs all the threads that it can get.
         is_large = self.outer * tasks * self.width >= 2**22
+        # Short runs have few loads to overlap, so a thread takes more of each row.
         short = self.runs.length < 3 * tasks
-        row_bytes = self.width * self.source.itemsize
-        tiling = self._tiling((4 if short and row_bytes <= _W4 else 2) if is_large else 1)
         gathers = self.runs.length > self.source_rows
+        strips = self._strips(512 if short else 256) if is_large else 1
+        strip_bytes = self.width // strips * self.source.itemsize
+        tiling = self._tiling((4 if short and strip_bytes <= 512 else 2) if is_large else 1, strips)
         streaming = gathers and self.outer * tasks * self.width * stored.itemsize >= _STREAMING_FROM
 
         def work(thread: Thread, number: Array, operands: Any, *tables: Buffer) -> None:
@@ -366,7 +371,7 @@ class _Reducer:
         results = [jax.ShapeDtypeStruct(shape, dtype) if base is None else base] * len(
             self.identity
         )
-        threads = self.outer * tasks * tiling.across
+        threads = self.outer * strips * tasks * tiling.across
         return launch_each(
             "reduce_runs",
             threads,

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, export, lax
 
 from jaxops._core.target import Target
 from jaxops._math import fixed_point, sorted_sums, staged_sums
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import Extents, Lookup
-from jaxops._math.reductions import highest, lowest
-from jaxops._math.words import bits, from_bits, signed
+from jaxops._math.reductions import from_key, highest, lowest, to_key
+from jaxops._ops.indexing.routes import cpu_sums
 
 NARROW = 4
 """Up to this many elements in a row, two passes of integer atomics are faster than a sort."""
@@ -41,9 +41,19 @@ def uses_atomics(target: Target) -> bool:
     return target.platform not in ("cpu", "tpu")
 
 
-def _hints(target: Target, promises: Promises) -> dict[str, Any]:
-    # Dropped positions may spoil the order. A GPU takes the hint only to combine neighbours.
-    grouped = promises.grouped and target.platform in ("cuda", "rocm")
+def splits_well(target: Target, extents: Extents, dtype: np.dtype, promises: Promises) -> bool:
+    """Whether a reduction is one plain scatter or less, which the compiler splits as JAX's."""
+    if promises.unique or 1 in (extents.count, extents.size):
+        return True
+    atomics = uses_atomics(target) and not promises.deterministic
+    return atomics or not jnp.issubdtype(dtype, jnp.inexact)
+
+
+def _hints(target: Target, promises: Promises, width: Any) -> dict[str, Any]:
+    # Dropped positions may spoil the order. A GPU takes the hint only to add up neighbours first,
+    # which doubled its time for rows of 8.
+    is_wide = not export.is_symbolic_dim(width) and width >= 64
+    grouped = promises.grouped and target.platform in ("cuda", "rocm") and is_wide
     return {"indices_are_sorted": grouped, "unique_indices": promises.unique}
 
 
@@ -74,7 +84,9 @@ def _careful(
     is_float32 = jnp.finfo(working).bits == 32
     if uses_atomics(target):
         if not promises.deterministic:
-            return functools.partial(lookup.add, dtype=working, **_hints(target, promises))
+            return functools.partial(
+                lookup.add, dtype=working, **_hints(target, promises, extents.width)
+            )
         # The compiler would split a sort by gathering all the updates on each device.
         suits = row <= NARROW or target.partitioned
         if suits and target.x64 and is_float32 and lookup.count <= fixed_point.MOST_TERMS:
@@ -114,6 +126,32 @@ def _is_sparse(target: Target, extents: Extents) -> bool:
     return size >= 4 * count and size * outer * width >= 256 * count
 
 
+def _sparse_on_cpu(
+    lookup: Lookup, dtype: np.dtype, updates: Array, base: Array | None = None
+) -> Array:
+    """Adds a few updates to a large table, with no pass over `base` where XLA allows that."""
+    if dtype != working_dtype(dtype):
+        if base is None or (cpu_sums.WIDENS_BFLOAT16 and dtype == jnp.bfloat16):
+            return cpu_sums.scatter_add(lookup, dtype, updates, base)
+        slots, owners = _compacted(lookup)
+        sums = cpu_sums.scatter_add(slots, dtype, updates, owners.take(base))
+        return owners.put(lax.scatter, base, sums, unique_indices=True)
+
+    def merged() -> tuple[Array, Array]:
+        slots, owners = _compacted(lookup)
+        sums = slots.add(updates, np.promote_types(dtype, np.float64)).astype(dtype)
+        return owners.positions.reshape(lookup.positions.shape), sums.reshape(updates.shape)
+
+    # The table stays outside the branches, where XLA could copy it.
+    positions, terms = lax.cond(
+        cpu_sums.may_be_crowded(lookup, dtype),
+        merged,
+        lambda: (lookup.positions, updates.astype(dtype)),
+    )
+    base = jnp.zeros(lookup.table_shape(updates.shape), dtype) if base is None else base
+    return lookup._replace(positions=positions).put(lax.scatter_add, base, terms)
+
+
 def summer(
     target: Target, lookup: Lookup, rows: tuple, dtype: np.dtype, promises: Promises
 ) -> Summer:
@@ -130,7 +168,9 @@ def summer(
     def in_place(updates: Array, base: Array | None = None) -> Array:
         if lookup.count == 1 and base is None:
             return _one_index(lookup, updates.astype(dtype))
-        return lookup.put(lax.scatter_add, start(base), updates, **_hints(target, promises))
+        return lookup.put(
+            lax.scatter_add, start(base), updates, **_hints(target, promises, extents.width)
+        )
 
     if 0 in shape or 0 in rows:
         return lambda updates, base=None: start(base)
@@ -144,7 +184,12 @@ def summer(
         not promises.deterministic if uses_atomics(target) else short
     ):
         return in_place
-    if not _is_sparse(target, extents):
+    is_sparse = _is_sparse(target, extents)
+    if cpu_sums.serves(target, extents):
+        if is_sparse:
+            return functools.partial(_sparse_on_cpu, lookup, dtype)
+        return functools.partial(cpu_sums.scatter_add, lookup, dtype)
+    if not is_sparse:
         dense = _careful(target, lookup, extents, dtype, promises)
         return lambda updates, base=None: finish(dense(updates), base)
 
@@ -158,11 +203,6 @@ def summer(
     return sparse
 
 
-def _in_order(x: Array) -> Array:
-    """Turns a float's bits, as a signed integer, into one that is ordered like it, and back."""
-    return x ^ ((x >> (8 * x.dtype.itemsize - 1)) & np.iinfo(x.dtype).max)
-
-
 def extreme(
     target: Target, lookup: Lookup, rows: Array, reduction: str, promises: Promises
 ) -> Array:
@@ -173,25 +213,19 @@ def extreme(
     table = jnp.full(lookup.table_shape(rows.shape), identity(rows.dtype))
     if 0 in table.shape or 0 in rows.shape:
         return table
-    if lookup.size == 1:
-        kept = jnp.where(
-            lookup.spread(lookup.positions == 0, rows.shape), rows, identity(rows.dtype)
-        )
-        count = range(lookup.axis, lookup.axis + lookup.positions.ndim - lookup.batch_dims)
-        return getattr(kept, reduction)(tuple(count), initial=identity(rows.dtype)).reshape(
-            table.shape
-        )
-    hints = _hints(target, promises)
-    if not (
-        uses_atomics(target) and promises.deterministic and jnp.issubdtype(rows.dtype, jnp.floating)
-    ):
-        return lookup.put(scatter, table, rows, **hints)
-
     # Among floats, the order of atomics could decide the sign of a zero, or which NaN survives.
-    def keys(x: Array) -> Any:
-        words = _in_order(signed(bits(x.astype(working_dtype(x.dtype)))))
-        return jnp.where(jnp.isnan(x), getattr(np.iinfo(words.dtype), reduction), words)
-
-    return from_bits(_in_order(lookup.put(scatter, keys(table), keys(rows), **hints))).astype(
-        rows.dtype
-    )
+    # And a collective may not pass a NaN on.
+    unordered = uses_atomics(target) and promises.deterministic and lookup.size != 1
+    as_keys = jnp.issubdtype(rows.dtype, jnp.floating) and (unordered or target.partitioned)
+    empty = jnp.asarray(identity(rows.dtype))
+    terms, table, empty = (to_key(x, reduction) if as_keys else x for x in (rows, table, empty))
+    if lookup.size == 1:
+        kept = jnp.where(lookup.spread(lookup.positions == 0, rows.shape), terms, empty)
+        count = range(lookup.axis, lookup.axis + lookup.positions.ndim - lookup.batch_dims)
+        table = getattr(kept, reduction)(tuple(count), initial=empty).reshape(table.shape)
+    else:
+        # A GPU has no atomic maximum of 16-bit floats, and imitating one is many times slower.
+        working = working_dtype(table.dtype) if uses_atomics(target) else table.dtype
+        hints = _hints(target, promises, lookup.extents(table.shape).width)
+        table = lookup.put(scatter, table.astype(working), terms, **hints)
+    return (from_key(table) if as_keys else table).astype(rows.dtype)
