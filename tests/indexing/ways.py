@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from targets import trace_on_target
 
 from cases import widen
 from jaxops._core.lowering import tracing_settings
 from jaxops._core.target import Target
+from targets import trace_on_target
 
 ON_GPU = jax.default_backend() == "gpu"
 gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
