@@ -492,6 +492,21 @@ def test_the_gradient_of_a_reduced_table():
     run_and_check("bags", mesh, (P(), P("x"), P("x")), wrap=wrap, out_sharding=P("x"))
 
 
+def test_an_unreduced_result_is_refused():
+    with jax.set_mesh(cpu_mesh(EXPLICIT)), pytest.raises(ValueError, match="cannot have unreduced"):
+        jaxops.segment_sum(np.ones(4), [0, 1, 1, 0], out_sharding=P(unreduced={"x"}))
+
+
+def test_bags_of_quantized_rows_whose_scales_are_sharded(rng):
+    values, scale = rng.integers(-9, 9, (16, 2), np.int8), rng.uniform(1, 2, (16, 1)).astype("f4")
+    bags, mesh = rng.integers(-1, 16, (8, 3), np.int32), cpu_mesh(EXPLICIT)
+    *parts, placed = place(mesh, (values, scale, bags), (P("y"), P("y"), P("x")))
+    with jax.set_mesh(mesh):
+        for indices in placed, bags:
+            result = jaxops.gather_reduce(jaxops.Quantized(*parts, 1), indices)
+            assert_close(result, hot(bags, 16).sum(1) @ ((values - 1.0) * scale))
+
+
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
 def test_partial_results_keep_their_precision_and_their_nans(kind):
     """Each partial sum, 257, would round to 256."""

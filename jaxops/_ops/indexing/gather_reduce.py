@@ -32,6 +32,7 @@ from jaxops._ops.indexing.indices import (
 )
 from jaxops._ops.indexing.options import OutSharding, checked_flag, frozen, shared_params
 from jaxops._ops.indexing.primitives.edges import gather_max_p, gather_sum_p
+from jaxops._ops.indexing.primitives.slices import sharding_of
 from jaxops._ops.indexing.quantized import Quantized
 from jaxops._ops.indexing.segments import as_mean, segment_sum
 from jaxops._ops.indexing.sharding.slices import check_rank, with_dimensions
@@ -253,12 +254,14 @@ def _quantized_sum(edges: _Edges, x: Quantized, weights: Array | None, dtype: np
     factor = scale[0] if scale.shape[0] == 1 else None
     if factor is None:
         head_dims = max(head_dims, *(d for d, n in enumerate(scale.shape) if n != 1))
+        whole = with_dimensions(sharding_of(jax.typeof(scale)), [])
         own = gather(
             scale.squeeze(tuple(range(head_dims + 1, rank))),
             edges.sources,
             fill_value=0,
             wrap_negative_indices=False,
             deterministic=edges.params["deterministic"],
+            out_sharding=sharding_of(jax.typeof(edges.sources)) or whole,
         )
         if weights is not None:
             own *= lax.expand_dims(weights, range(weights.ndim, own.ndim)).astype(dtype)

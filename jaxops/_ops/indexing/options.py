@@ -122,4 +122,9 @@ def _checked_sharding(op: str, sharding: Any) -> NamedSharding:
             f"{op}: out_sharding must name explicit axes of its mesh, or of the one that "
             f"jax.set_mesh set; got {spec} with the explicit axes {mesh.explicit_axes}."
         )
+    if spec.unreduced and op != "gather":
+        raise ValueError(
+            f"{op}: out_sharding cannot have unreduced axes, as the result is always summed across "
+            f"devices; got {spec}."
+        )
     return NamedSharding(mesh, spec)
