@@ -130,9 +130,10 @@ def _sparse_on_cpu(
     lookup: Lookup, dtype: np.dtype, updates: Array, base: Array | None = None
 ) -> Array:
     """Adds a few updates to a large table, with no pass over `base` where XLA allows that."""
+    if cpu_sums.WIDENS_BFLOAT16 and dtype == jnp.bfloat16:
+        return cpu_sums.scatter_add(lookup, dtype, updates, base)
+    base = jnp.zeros(lookup.table_shape(updates.shape), dtype) if base is None else base
     if dtype != working_dtype(dtype):
-        if base is None or (cpu_sums.WIDENS_BFLOAT16 and dtype == jnp.bfloat16):
-            return cpu_sums.scatter_add(lookup, dtype, updates, base)
         slots, owners = _compacted(lookup)
         sums = cpu_sums.scatter_add(slots, dtype, updates, owners.take(base))
         return owners.put(lax.scatter, base, sums, unique_indices=True)
@@ -148,7 +149,6 @@ def _sparse_on_cpu(
         merged,
         lambda: (lookup.positions, updates.astype(dtype)),
     )
-    base = jnp.zeros(lookup.table_shape(updates.shape), dtype) if base is None else base
     return lookup._replace(positions=positions).put(lax.scatter_add, base, terms)
 
 
