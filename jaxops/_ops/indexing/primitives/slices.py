@@ -109,7 +109,8 @@ def table_type(
     if any((x.shape, x.dtype) != (shape, dtype) for x in base):
         raise ValueError(f"{op}: x must be {dtype}{list(shape)}; got {base[0].str_short()}.")
     shardings.check_rank(op, out_sharding, len(shape))
-    sharding = out_sharding or updates.sharding.update(spec=jax.P())
+    on_mesh = indices if updates.sharding.mesh.empty else updates
+    sharding = out_sharding or on_mesh.sharding.update(spec=jax.P())
     weak_type = all(x.weak_type for x in (updates, *base)) and dtype == updates.dtype
     return updates.update(shape=shape, dtype=dtype, sharding=sharding, weak_type=weak_type)
 
