@@ -21,3 +21,7 @@ def hlo_sharding(sharding: Any) -> Any:
     """XLA's form of a `GSPMDSharding`. No method gives it, but the sharding is pickled as it."""
     _, (_, proto, *_) = sharding.__reduce__()
     return get_hlo_sharding_from_serialized_proto(proto.SerializeToString())
+
+
+WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
+"""Whether XLA on a CPU converts a whole bfloat16 array to float32 to scatter into it or loop."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._ops.indexing.routes import cpu_sums
+from jaxops._core import compat
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="These are a CPU's routes.")
 
@@ -124,7 +124,7 @@ def test_the_gradient_of_a_few_rows_needs_no_second_table():
 def test_a_donated_table_is_not_copied(dtype):
     rows, dtype = 2**20, jnp.dtype(dtype)
     specs = ((rows, 64), dtype), ((256,), "i4"), ((256, 64), dtype)
-    for_each_row = 4 * (cpu_sums.WIDENS_BFLOAT16 and dtype == jnp.bfloat16)
+    for_each_row = 4 * (compat.WIDENS_BFLOAT16 and dtype == jnp.bfloat16)
     needed = temporary_bytes(jaxops.scatter_add, *specs, donate_argnums=0)
     assert needed < 500_000 + for_each_row * rows
 

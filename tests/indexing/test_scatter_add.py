@@ -194,3 +194,32 @@ def test_take_along_axis_has_the_modes_and_dtypes_of_gather():
         assert_rounded_once(take_along_axis(x, indices, **options), expected, "int8")
     keys = jax.random.split(jax.random.key(0), (2, 3))
     assert (take_along_axis(keys, [[2], [0]])[:, 0] == jnp.stack([keys[0, 2], keys[1, 0]])).all()
+
+
+@pytest.mark.parametrize("width", [1, 64])
+def test_sums_in_place_between_slices(width, route, rng):
+    """XLA on a GPU would merge these slices into a kernel's call, and lose its starting values."""
+    tables = rng.integers(-9, 9, (3, 1024, width)).astype("f4")
+    updates = rng.integers(-9, 9, (3, 2**15, width)).astype("f4")
+    ids = np.sort(rng.integers(0, 1024, (3, 2**15)).astype("i4"))
+
+    def step(_, row):
+        return None, [
+            scatter_add(*row, indices_are_sorted=promise, implementation=route)
+            for promise in (False, True)
+        ]
+
+    def program(*arrays):
+        return jax.lax.scan(step, None, arrays)[1], step(None, [x[1] for x in arrays])[1]
+
+    expected = tables.astype("f8")
+    np.add.at(expected, (np.arange(3)[:, None], ids), updates)
+    scanned, sliced = jax.jit(program)(tables, ids, updates)
+    np.testing.assert_array_equal(scanned, [expected] * 2)
+    np.testing.assert_array_equal(sliced, [expected[1]] * 2)
+
+
+def test_a_kernel_that_works_in_place_is_kept_from_slices():
+    specs = [jax.ShapeDtypeStruct(*x) for x in (((999, 64), "f4"), ((9,), "i4"), ((9, 64), "f4"))]
+    text = jax.jit(scatter_add).trace(*specs).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("optimization_barrier") == 2 * text.count("output_operand_aliases = [#") > 0

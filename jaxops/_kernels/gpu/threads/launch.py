@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import stablehlo
@@ -74,7 +74,10 @@ mlir.register_lowering(_launch_p, mlir.lower_fun(_interpret), "cpu")
 
 def launch(program: Program, *operands: Array) -> list[Array]:
     """The program's results. Only a lowering rule may call this."""
-    results = _launch_p.bind(*(x.reshape(-1) for x in operands), program=program)
+    # XLA merges a slice of an operand or of a result into a kernel's call, and then forgets that a
+    # result starts as an operand. The barriers keep slices away from such a kernel.
+    apart = lax.optimization_barrier if program.in_place else list
+    results = apart(_launch_p.bind(*apart([x.reshape(-1) for x in operands]), program=program))
     return [x.reshape(result.shape) for x, result in zip(results, program.results)]
 
 

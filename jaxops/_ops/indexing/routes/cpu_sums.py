@@ -9,19 +9,17 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
 
+from jaxops._core.compat import WIDENS_BFLOAT16
 from jaxops._core.target import Target
 from jaxops._math import staged_sums
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import Extents, Lookup, table_rows
 from jaxops._math.words import bits
 
-WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
-"""Whether XLA converts a whole bfloat16 array to float32 to scatter into it or loop over it."""
 _CHUNK_ELEMENTS = 2**17
 """From 2**16 to 2**18 were about equally fast. At 2**14, the loop's own cost doubles the time."""
 _UNCOUNTED_WIDTH = 3

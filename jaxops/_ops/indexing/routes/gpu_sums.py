@@ -37,8 +37,9 @@ def by_sorting(
 ) -> list[Array]:
     """Reduces entries in any order. `indices` and `row_of` are as `sort.sort` takes them."""
     outer, _, width = terms.table.shape
-    # The bounds of every row could take more memory than the table.
-    sparse = size > 4 * indices.size and outer * width * dtype.itemsize < 64 and reduction == "sum"
+    # The bounds of every row would cost far more than the indices, and much beside the table.
+    is_narrow = outer * width * dtype.itemsize < 64
+    sparse = reduction == "sum" and size > (4 if is_narrow else 256) * indices.size
     if sparse and base is None:
         base = jnp.zeros((outer, size, width), dtype)
     # Without weights the sort carries the sources, which saves a pass.

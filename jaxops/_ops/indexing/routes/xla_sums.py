@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
 
+from jaxops._core import compat
 from jaxops._core.target import Target
 from jaxops._math import fixed_point, sorted_sums, staged_sums
 from jaxops._math.dtypes import working_dtype
@@ -130,7 +131,7 @@ def _sparse_on_cpu(
     lookup: Lookup, dtype: np.dtype, updates: Array, base: Array | None = None
 ) -> Array:
     """Adds a few updates to a large table, with no pass over `base` where XLA allows that."""
-    if cpu_sums.WIDENS_BFLOAT16 and dtype == jnp.bfloat16:
+    if compat.WIDENS_BFLOAT16 and dtype == jnp.bfloat16:
         return cpu_sums.scatter_add(lookup, dtype, updates, base)
     base = jnp.zeros(lookup.table_shape(updates.shape), dtype) if base is None else base
     if dtype != working_dtype(dtype):
