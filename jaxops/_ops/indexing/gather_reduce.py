@@ -262,6 +262,7 @@ def _quantized_sum(edges: _Edges, x: Quantized, weights: Array | None, dtype: np
             wrap_negative_indices=False,
             deterministic=edges.params["deterministic"],
             out_sharding=sharding_of(jax.typeof(edges.sources)) or whole,
+            implementation="xla" if edges.params["implementation"] == "xla" else "auto",
         )
         if weights is not None:
             own *= lax.expand_dims(weights, range(weights.ndim, own.ndim)).astype(dtype)

@@ -19,7 +19,7 @@ from jax.interpreters import ad
 from jaxops._core.errors import check_option
 from jaxops._core.primitive import bind, define, is_zero
 from jaxops._math.dtypes import working_dtype
-from jaxops._math.reductions import is_tie, softmax_shift
+from jaxops._math.reductions import is_tie, softmax_term
 from jaxops._ops.indexing.primitives import slices
 from jaxops._ops.indexing.routes.scatter import SEGMENT_REDUCE
 
@@ -36,8 +36,7 @@ def _result(
 
 def softmax_terms(data: Array, indices: Array, largest: Array, **params: Any) -> Array:
     """``exp(data - maximum)`` in the working dtype, and 0 with zero derivatives for padding."""
-    shift = softmax_shift(slices.read_back(largest, indices, data, np.inf, **params))
-    return jnp.exp(jnp.where(shift == np.inf, -np.inf, data.astype(shift.dtype) - shift))
+    return softmax_term(data, slices.read_back(largest, indices, data, np.inf, **params))
 
 
 def _series(

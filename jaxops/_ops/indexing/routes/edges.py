@@ -169,7 +169,7 @@ def _reduce_kernel_wins(
     if _reads_little(target, x, elements):
         return False
     if is_bags:  # XLA is at memory speed for short bags, and at a third of it for bags of 32.
-        least = 2**22 if problem.edges[-1] >= 16 else edges_xla.GPU_BLOCK_ELEMENTS + 1
+        least = 2**22 if problem.edges[-1] >= 16 else edges_xla.GPU_UNBLOCKED_ELEMENTS + 1
         return problem.width > NARROW and elements >= least
     extents = Extents(1, problem.outer, problem.size, problem.count, problem.width)
     stored = elements if problem.width <= NARROW and not problem.grouped else 0

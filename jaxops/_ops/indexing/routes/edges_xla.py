@@ -22,10 +22,12 @@ from jaxops._ops.indexing.routes.xla_sums import Promises
 
 _BLOCK_ELEMENTS = 2**22
 """A block has as many columns as give this many elements over all the edges."""
-GPU_BLOCK_ELEMENTS = 2**26
-"""The same on a GPU, where a loop costs more and most rows are fused away."""
+_GPU_BLOCK_ELEMENTS = 2**23
+"""The same on a GPU, where each step of a loop costs more."""
+GPU_UNBLOCKED_ELEMENTS = 2**26
+"""A GPU fuses most rows away, so it needs no loop up to this, or to a quarter of the table."""
 _FEWEST_COLUMNS = 16
-"""But it has this many at least, which in float32 fill a CPU's cache line."""
+"""A block has this many columns at least, which in float32 fill a CPU's cache line."""
 
 
 def with_heads(table: Array, batch_dims: int, head_dims: int) -> Array:
@@ -45,10 +47,11 @@ def _take(table: Array, rows: Array) -> Array:
 def _block_width(target: Target, table: Array, edges: Any, heads: Any, width: Any) -> Any:
     """The columns of each head that a block takes."""
     elements = _BLOCK_ELEMENTS
-    if xla_sums.uses_atomics(target):  # Rows that are few beside their table need no blocks.
-        elements = max(
-            GPU_BLOCK_ELEMENTS, 0 if export.is_symbolic_dim(table.size) else table.size // 4
-        )
+    if xla_sums.uses_atomics(target):
+        elements, rows = _GPU_BLOCK_ELEMENTS, edges * heads * width
+        is_static = not export.is_symbolic_dim(rows * table.size)
+        if is_static and rows <= max(GPU_UNBLOCKED_ELEMENTS, table.size // 4):
+            return width
     if export.is_symbolic_dim(heads):
         return jax.core.min_dim(width, _FEWEST_COLUMNS)
     columns = (

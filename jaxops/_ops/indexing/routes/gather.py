@@ -33,7 +33,8 @@ def for_kernel(indices: Array, size: int, **params: Any) -> tuple[Array, Resolve
     return (indices, resolve) if indices.dtype == np.int32 else (resolve(indices), lambda x: x)
 
 
-def _xla(target: Target, x: Array, indices: Array, *, fill: Any, **params: Any) -> Array:
+def in_lax(x: Array, indices: Array, fill: Any, **params: Any) -> Array:
+    """The rows at the indices, and the value `fill` for those that the mode drops."""
     lookup = lookup_of(indices, x.shape[params["axis"]], **params)
     shape = lookup.rows_shape(x.shape)
     if 0 in shape:
@@ -45,7 +46,7 @@ def _xla(target: Target, x: Array, indices: Array, *, fill: Any, **params: Any) 
         counted = jnp.where(indices < 0, indices + lookup.size, indices) if wraps else indices
         lookup = lookup._replace(positions=counted)
     inside = (lookup.positions >= 0) & (lookup.positions < lookup.size)
-    return jnp.where(lookup.spread(inside, shape), lookup.take(x), fill.value)
+    return jnp.where(lookup.spread(inside, shape), lookup.take(x), fill)
 
 
 def _on_gpu(target: Target, x: Array, indices: Array, *, fill: Any, **params: Any) -> Array:
@@ -78,7 +79,7 @@ def _kernel_wins(
 
 GATHER = Routes(
     "gather",
-    _xla,
+    lambda target, x, indices, *, fill, **params: in_lax(x, indices, fill.value, **params),
     sharding.gather_per_shard,
     {
         "gpu": Kernel(_on_gpu, lambda x, indices, **_: gpu.obstacle(x.dtype), _kernel_wins),

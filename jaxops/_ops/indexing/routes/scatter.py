@@ -12,9 +12,9 @@ from jaxops._core.target import Target
 from jaxops._kernels.tpu import scatter_add as tpu
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import Extents, table_shape
-from jaxops._math.reductions import REDUCTIONS, softmax_shift
+from jaxops._math.reductions import REDUCTIONS, softmax_term
 from jaxops._ops.indexing.routes import gpu_sums, xla_sums
-from jaxops._ops.indexing.routes.gather import for_kernel, lookup_of
+from jaxops._ops.indexing.routes.gather import for_kernel, in_lax, lookup_of
 from jaxops._ops.indexing.routes.xla_sums import Promises
 from jaxops._ops.indexing.sharding import slices as sharding
 
@@ -145,8 +145,14 @@ def _softmax_in_steps(
 ) -> list[Array]:
     lookup, data = lookup_of(indices, **params), data.astype(working_dtype(data.dtype))
     largest = xla_sums.extreme(target, lookup, data, "max", _promises(**params))
-    terms = data if 0 in largest.shape else jnp.exp(data - softmax_shift(lookup.take(largest)))
-    return [largest, summed(target, terms, indices, **params)]
+    if 0 in largest.shape:
+        return [largest, largest]
+    # The softmax's own numerator is this very expression, so XLA computes it only once.
+    padding = {name: value for name, value in params.items() if name != "size"}
+    terms = softmax_term(data, in_lax(largest, indices, data.dtype.type(np.inf), **padding))
+    # A segment that holds +inf has no softmax.
+    total = summed(target, terms, indices, **params)
+    return [largest, jnp.where(largest == np.inf, np.nan, total)]
 
 
 def _reduce_xla(
