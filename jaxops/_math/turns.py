@@ -12,7 +12,6 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxops._math.constants import PI
-from jaxops._math.pins import pinned
 from jaxops._math.sincos import Reduced, evaluate, reduce_turns
 from jaxops._math.words import Multiply, bits, multiply_by_half_words, signed
 
@@ -72,7 +71,8 @@ def sincos_of_product(
     a, b = total(x, f"f{width // 8}"), total(y, f"f{width // 8}")
     rounded = ((a + (a - a)) * (b + (b - b))).astype(dtype)
     exact = abs(rounded) >= 0.125
-    near_zero = pinned(rounded) * float(2 * PI)  # 2π times a constant operand could overflow.
+    # Without the select, XLA would first multiply a constant operand by 2π, which could overflow.
+    near_zero = jnp.where(exact, 0, rounded) * float(2 * PI)
     if dtype == np.float64:
         angle = jnp.where(exact, signed(turns).astype(dtype) * float(PI / 2**63), near_zero)
         return lax.sin(angle), lax.cos(angle)

@@ -12,8 +12,8 @@ from jaxops._kernels.gpu import reduce_runs, tiling
 @pytest.fixture
 def tilings(monkeypatch):
     """Every problem counts as large. The list gets each tiling that is chosen."""
-    for name in "_LARGE", "_TURNS_FROM", "_STREAMING_FROM":
-        monkeypatch.setattr(tiling, name, 0)
+    for name in "_LARGE", "_TURN_THREADS", "_STREAMING_FROM":
+        monkeypatch.setattr(tiling, name, 1)
     monkeypatch.setattr(tiling, "_CACHE_BYTES", 2**12)
     chosen = []
 

@@ -12,10 +12,10 @@ from jaxops._kernels.gpu.threads.program import VECTOR_BYTES, WARP, Thread
 
 _LARGE = 2**22
 """A result with fewer elements needs all the threads that it can get, so each takes one vector."""
-_TURNS = 4
-"""Rows, or parts of rows, that a thread takes in turn if runs are short. All but the first find
-their indices in the cache, which took the gradient of bags in bfloat16 from 321 to 248 µs."""
-_TURNS_FROM = 2**23
+_TURNS = 8
+"""The most rows, or parts of rows, that a thread takes in turn if runs are short. All but the first
+find their indices in the cache, which took the gradient of bags in bfloat16 from 321 to 248 µs."""
+_TURN_THREADS = 2**22
 """With fewer threads than this, the few that have crowded rows would finish long after the rest."""
 _STREAMING_FROM = 2**26
 """A result of this many bytes would push out of the cache the rows that are read many times."""
@@ -124,7 +124,7 @@ def for_runs(work: Work, result_itemsize: int) -> Tiling:
     tiling = Tiling.of(work, 4 if is_short and is_narrow else 2, strips)
     threads = work.outer * strips * work.tasks * tiling.across
     return tiling._replace(
-        turns=_TURNS if is_short and threads >= _TURNS_FROM else 1,
+        turns=max(1, min(_TURNS, threads // _TURN_THREADS)) if is_short else 1,
         streaming=work.entries > work.sources and elements * result_itemsize >= _STREAMING_FROM,
     )
 

@@ -167,7 +167,8 @@ def summer(
         return (table if base is None else table + base.astype(table.dtype)).astype(dtype)
 
     def in_place(updates: Array, base: Array | None = None) -> Array:
-        if lookup.count == 1 and base is None:
+        # A GPU moves the scatter into whatever the table is added to, which is faster still.
+        if lookup.count == 1 and base is None and not uses_atomics(target):
             return _one_index(lookup, updates.astype(dtype))
         return lookup.put(
             lax.scatter_add, start(base), updates, **_hints(target, promises, extents.width)
