@@ -82,12 +82,6 @@ def softmax_shift(largest: Array) -> Array:
     return jnp.where(largest == -np.inf, jnp.zeros_like(largest), largest)
 
 
-def softmax_term(x: Array, largest: Array) -> Array:
-    """``exp(x - largest)``. A `largest` of +inf marks padding: 0, with zero derivatives."""
-    shift = softmax_shift(largest)
-    return jnp.exp(jnp.where(shift == np.inf, -np.inf, x.astype(shift.dtype) - shift))
-
-
 def _merge_softmax(state: State, others: Sequence[State]) -> State:
     [largest] = _merge(jnp.maximum, state, others)
     shift = softmax_shift(largest)

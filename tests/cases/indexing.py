@@ -9,6 +9,7 @@ import numpy as np
 
 import jaxops
 from cases.row import Case, Vary, at_least_float32, draw, indices
+from jaxops._ops.indexing.primitives.extrema import masked_exp_p
 
 ROWS_OF_X, SEGMENTS = 5, 3
 ANY_FLOAT = Vary.HALF | Vary.COMPLEX
@@ -209,7 +210,7 @@ ROWS = [
         jaxops.segment_softmax,
         softmax,
         plain_softmax,
-        (jaxops.segment_reduce_p, jaxops.gather_p),
+        (jaxops.segment_reduce_p, jaxops.gather_p, masked_exp_p),
         whole_result=False,
         tpu_kernels=False,
         all_finite=False,

@@ -15,8 +15,8 @@ from jaxops._core.primitive import bind
 from jaxops._math.dtypes import working_dtype
 from jaxops._ops.indexing.indices import Indices, checked_segments, conform_lists
 from jaxops._ops.indexing.options import OutSharding, checked_fill, frozen, shared_params
-from jaxops._ops.indexing.primitives.extrema import segment_reduce_p, softmax_terms
-from jaxops._ops.indexing.primitives.slices import read_back, scatter_add_p, sharding_of
+from jaxops._ops.indexing.primitives.extrema import segment_reduce_p, softmax
+from jaxops._ops.indexing.primitives.slices import scatter_add_p, sharding_of
 from jaxops._ops.indexing.sharding.slices import check_rank, with_dimensions
 
 _segment_op = op("data", "segment_ids", conform=conform_lists("data", "segment_ids"))
@@ -258,11 +258,7 @@ def segment_softmax(
 def _softmax(request: Request, data: Array, ids: Array) -> Array:
     check_real("segment_softmax", "data", data)
     [data], params = promote_inexact(data), _table_params(request, data, ids, out_sharding=False)
-    largest, total = bind(segment_reduce_p, data, ids, reduction="softmax", **params)
-    params.pop("alone", None)  # The gathers fuse with the arithmetic around them.
-    terms = softmax_terms(data, ids, largest, **params)
-    total = read_back(total, ids, data, 1, **params)
-    shares = terms / jnp.where(total == 0, 1, total)
+    shares = softmax(data, ids, **params)
     shares = convert(shares, data.dtype, jax.typeof(data).weak_type)
     sharding = dict(request.options)["out_sharding"]
     check_rank("segment_softmax", sharding, data.ndim)

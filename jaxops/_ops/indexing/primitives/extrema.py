@@ -16,10 +16,11 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
+from jaxops._core.elementwise import define_elementwise
 from jaxops._core.errors import check_option
 from jaxops._core.primitive import bind, define, is_zero
 from jaxops._math.dtypes import working_dtype
-from jaxops._math.reductions import is_tie, softmax_term
+from jaxops._math.reductions import is_tie
 from jaxops._ops.indexing.primitives import slices
 from jaxops._ops.indexing.routes.scatter import SEGMENT_REDUCE
 
@@ -34,9 +35,24 @@ def _result(
     )
 
 
-def softmax_terms(data: Array, indices: Array, largest: Array, **params: Any) -> Array:
-    """``exp(data - maximum)`` in the working dtype, and 0 with zero derivatives for padding."""
-    return softmax_term(data, slices.read_back(largest, indices, data, np.inf, **params))
+# The mask comes after the exponential, since a CPU would not vectorise one that follows a mask. The
+# derivatives come from the definition, whose inner mask keeps a NaN in the padding out of them.
+masked_exp_p = define_elementwise(
+    "masked_exp",
+    op="segment_softmax",
+    definition=lambda x, counts: jnp.where(counts, lax.exp(jnp.where(counts, x, 0)), 0),
+    xla=lambda target, x, counts: jnp.where(counts, lax.exp(x), 0),
+)
+
+
+def softmax(data: Array, indices: Array, **params: Any) -> Array:
+    """The softmax of each segment, in the working dtype. Padding gives 0, whatever it holds."""
+    largest, total = bind(segment_reduce_p, data, indices, reduction="softmax", **params)
+    params.pop("alone", None)  # The gathers fuse with the arithmetic around them.
+    largest = slices.read_back(largest, indices, data, 0, **params | {"mode": "clip"})
+    total = slices.read_back(total, indices, data, 0, **params)
+    terms = bind(masked_exp_p, data.astype(total.dtype) - largest, total != 0)
+    return terms / jnp.where(total == 0, 1, total)
 
 
 def _series(
@@ -56,7 +72,8 @@ def _series(
 
     if reduction == "softmax":
         # The coefficients of an exponential follow from its derivative, exp(x) * x'.
-        powers = [softmax_terms(data, indices, extreme, **params)]
+        shift = slices.read_back(extreme, indices, data, np.inf, **params)
+        powers = [jnp.exp(jnp.where(jnp.isinf(shift), -np.inf, data.astype(working) - shift))]
         for k in range(1, len(changes) + 1):
             terms = [j / k * powers[k - j] * changes[j - 1].astype(working) for j in range(1, k)]
             powers.append(sum(terms, powers[0] * changes[k - 1].astype(working)))

@@ -12,7 +12,7 @@ from jaxops._core.target import Target
 from jaxops._kernels.tpu import scatter_add as tpu
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import Extents, table_shape
-from jaxops._math.reductions import REDUCTIONS, softmax_term
+from jaxops._math.reductions import REDUCTIONS
 from jaxops._ops.indexing.routes import gpu_sums, xla_sums
 from jaxops._ops.indexing.routes.gather import for_kernel, in_lax, lookup_of
 from jaxops._ops.indexing.routes.xla_sums import Promises
@@ -147,12 +147,10 @@ def _softmax_in_steps(
     largest = xla_sums.extreme(target, lookup, data, "max", _promises(**params))
     if 0 in largest.shape:
         return [largest, largest]
+    clipped = {name: value for name, value in params.items() if name != "size"} | {"mode": "clip"}
     # The softmax's own numerator is this very expression, so XLA computes it only once.
-    padding = {name: value for name, value in params.items() if name != "size"}
-    terms = softmax_term(data, in_lax(largest, indices, data.dtype.type(np.inf), **padding))
-    # A segment that holds +inf has no softmax.
-    total = summed(target, terms, indices, **params)
-    return [largest, jnp.where(largest == np.inf, np.nan, total)]
+    terms = jnp.exp(data - in_lax(largest, indices, None, **clipped))
+    return [largest, jnp.where(largest == -np.inf, 0, summed(target, terms, indices, **params))]
 
 
 def _reduce_xla(
