@@ -51,6 +51,8 @@ _BATCH = 4
 _REPEATS = 8
 _REPEATED_BELOW = 2**23
 """With fewer elements, an accelerator may finish an op before Python has sent the next."""
+_SUSPECT = 0.95
+"""A quick timing is noisy. Below this ratio with `deterministic=False`, a full one replaces it."""
 _SLOW_SECONDS = 0.05
 """Equal indices contend far more than any others, so they are skipped if those take this long."""
 
@@ -205,6 +207,9 @@ def _measure(
         tolerance = 0 if task.exact else p.tolerance(fixed)
         errors[route, fixed] = timing.check(case, f"{route}, {fixed=}", error, tolerance)
     times = timing.race(calls, serial=on_cpu(), quick=True)
+    plain = min(times[name] for name in task.jax_forms)
+    if any(plain < _SUSPECT * times[route, False] for route in routes):
+        times = timing.race(calls, serial=on_cpu())
     return [
         Point(
             case=case,
