@@ -236,8 +236,8 @@ def _take_along_axis(request: Request, x: Array, indices: Array) -> Array:
     check_rank("take_along_axis", params["out_sharding"], x.ndim)
     # An axis of both operands is a batch, one of x alone is sliced, and one of the indices alone
     # only lists more of them.
-    sliced = [d for d in others if indices.shape[d] == 1]
-    listed = [d for d in range(x.ndim) if d == axis or (x.shape[d] == 1 and d not in sliced)]
+    sliced = [d for d in others if indices.shape[d] == 1 and x.shape[d] != 1]
+    listed = [d for d in range(x.ndim) if d == axis or x.shape[d] == 1]
     batch = [d for d in others if d not in sliced and d not in listed]
     outer, inner = [d for d in sliced if d < axis], [d for d in sliced if d > axis]
 

@@ -18,12 +18,10 @@ def atomics(extents: Extents, itemsize: int, grouped: bool, reduction: str) -> f
     if reduction == "max":  # It skips the atomic for a term that changes nothing.
         each, waiting = 1.4e-6, 0.0
     else:
-        each = 2.5e-6 if not grouped else 1e-6 if width >= 64 else 2e-6
-        waiting = batch * count * _CONTENTION / max(1, batch * size * min(width, 32) / 32)
-        if grouped and width >= 64:  # It first adds up neighbours.
-            waiting = 0
-        elif grouped and count >= 16 * size:  # Neighbours wait for each other.
-            waiting = max(waiting, batch * count * 20e-6)
+        each = 2.5e-6 if not grouped else 1e-6 if width >= 64 else 1.4e-6 + 30e-6 / width
+        lines = max(1, batch * size * min(width, 32) / 32)
+        # With the promise of order, XLA first adds up neighbours, so few atomics collide.
+        waiting = 0 if grouped else batch * count * _CONTENTION / lines
     table = batch * outer * size * width * (4 if itemsize >= 4 else 8) / _BYTES
     return max(batch * outer * count * width * each, waiting) + table
 

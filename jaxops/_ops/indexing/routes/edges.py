@@ -155,7 +155,7 @@ def _reads_little(target: Target, table: Array, elements: int) -> bool:
 
     XLA would compute only those rows, for example of a table that is cast on its way in.
     """
-    return not target.alone and table.size > 4 * elements
+    return not target.alone and table.size > 2 * elements
 
 
 def _reduce_kernel_wins(
@@ -164,7 +164,7 @@ def _reduce_kernel_wins(
     problem, dtype = _Sum(x, *rest, **params), params["dtype"]
     elements, is_bags = problem.outer * problem.count * problem.width, params["table"][-1] == 1
     needs_order = params["deterministic"] and jnp.issubdtype(dtype, jnp.inexact)
-    if needs_order and reduction == "sum" and not is_bags:
+    if needs_order and not is_bags and (reduction == "sum" or elements >= gpu_sums.LARGE_EXTREME):
         return True
     if _reads_little(target, x, elements):
         return False

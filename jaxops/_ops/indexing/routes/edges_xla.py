@@ -25,7 +25,7 @@ _BLOCK_ELEMENTS = 2**22
 _GPU_BLOCK_ELEMENTS = 2**23
 """The same on a GPU, where each step of a loop costs more."""
 GPU_UNBLOCKED_ELEMENTS = 2**26
-"""A GPU fuses most rows away, so it needs no loop up to this, or to a quarter of the table."""
+"""A GPU fuses most rows away, so it needs no loop up to this, or to half of the table."""
 _FEWEST_COLUMNS = 16
 """A block has this many columns at least, which in float32 fill a CPU's cache line."""
 
@@ -50,7 +50,7 @@ def _block_width(target: Target, table: Array, edges: Any, heads: Any, width: An
     if xla_sums.uses_atomics(target):
         elements, rows = _GPU_BLOCK_ELEMENTS, edges * heads * width
         is_static = not export.is_symbolic_dim(rows * table.size)
-        if is_static and rows <= max(GPU_UNBLOCKED_ELEMENTS, table.size // 4):
+        if is_static and rows <= max(GPU_UNBLOCKED_ELEMENTS, table.size // 2):
             return width
     if export.is_symbolic_dim(heads):
         return jax.core.min_dim(width, _FEWEST_COLUMNS)

@@ -15,6 +15,9 @@ from jaxops._math.reductions import REDUCTIONS
 from jaxops._ops.indexing.routes import costs
 from jaxops._ops.indexing.routes.xla_sums import NARROW
 
+LARGE_EXTREME = 2**22
+"""From this many terms, a maximum in a fixed order takes the kernels. XLA's needs an atomic for
+every term, and took 35 times as long with equal indices. Below, the kernels' launches cost more."""
 _NARROW_IN_SHARED_MEMORY = 32
 """`NARROW`, for a table whose atomics stay in shared memory."""
 

@@ -109,14 +109,13 @@ def _kernel_wins(
     if promises.unique or 1 in (extents.count, extents.size):
         return False  # XLA then needs no atomics.
     is_inexact = jnp.issubdtype(updates.dtype, jnp.inexact)
-    if promises.deterministic and is_inexact and reduction in ("sum", "softmax"):
+    is_small_extreme = reduction in ("max", "min") and updates.size < gpu_sums.LARGE_EXTREME
+    if promises.deterministic and is_inexact and not is_small_extreme:
         return True
     if base and extents.size > extents.count:
         return False  # In place, XLA has no table to clear.
-    # XLA pays for the fixed order of a maximum with passes of its own, so no fusion is counted.
-    may_fuse = not target.alone and not (promises.deterministic and is_inexact)
     result = np.dtype(params.get("dtype") or updates.dtype)
-    stored = updates.size if may_fuse else 0
+    stored = 0 if target.alone else updates.size
     return gpu_sums.beats_atomics(
         reduction, extents, updates.dtype, result, promises.grouped, stored
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, export, lax
+from jax import Array, lax
 
 from jaxops._core import compat
 from jaxops._core.target import Target
@@ -50,11 +50,9 @@ def splits_well(target: Target, extents: Extents, dtype: np.dtype, promises: Pro
     return atomics or not jnp.issubdtype(dtype, jnp.inexact)
 
 
-def _hints(target: Target, promises: Promises, width: Any) -> dict[str, Any]:
-    # Dropped positions may spoil the order. A GPU takes the hint only to add up neighbours first,
-    # which doubled its time for rows of 8.
-    is_wide = not export.is_symbolic_dim(width) and width >= 64
-    grouped = promises.grouped and target.platform in ("cuda", "rocm") and is_wide
+def _hints(target: Target, promises: Promises) -> dict[str, Any]:
+    # Dropped positions may spoil the order. A GPU takes the hint only to add up neighbours first.
+    grouped = promises.grouped and target.platform in ("cuda", "rocm")
     return {"indices_are_sorted": grouped, "unique_indices": promises.unique}
 
 
@@ -85,9 +83,7 @@ def _careful(
     is_float32 = jnp.finfo(working).bits == 32
     if uses_atomics(target):
         if not promises.deterministic:
-            return functools.partial(
-                lookup.add, dtype=working, **_hints(target, promises, extents.width)
-            )
+            return functools.partial(lookup.add, dtype=working, **_hints(target, promises))
         # The compiler would split a sort by gathering all the updates on each device.
         suits = row <= NARROW or target.partitioned
         if suits and target.x64 and is_float32 and lookup.count <= fixed_point.MOST_TERMS:
@@ -124,6 +120,8 @@ def _is_sparse(target: Target, extents: Extents) -> bool:
     _, outer, size, count, width = extents
     if not extents.is_static or target.partitioned:
         return False
+    if uses_atomics(target) and size * outer * width <= 2**20:
+        return False  # A GPU passes over such a table faster than it launches a sort.
     return size >= 4 * count and size * outer * width >= 256 * count
 
 
@@ -170,9 +168,7 @@ def summer(
         # A GPU moves the scatter into whatever the table is added to, which is faster still.
         if lookup.count == 1 and base is None and not uses_atomics(target):
             return _one_index(lookup, updates.astype(dtype))
-        return lookup.put(
-            lax.scatter_add, start(base), updates, **_hints(target, promises, extents.width)
-        )
+        return lookup.put(lax.scatter_add, start(base), updates, **_hints(target, promises))
 
     if 0 in shape or 0 in rows:
         return lambda updates, base=None: start(base)
@@ -228,6 +224,6 @@ def extreme(
     else:
         # A GPU has no atomic maximum of 16-bit floats, and imitating one is many times slower.
         working = working_dtype(table.dtype) if uses_atomics(target) else table.dtype
-        hints = _hints(target, promises, lookup.extents(table.shape).width)
+        hints = _hints(target, promises)
         table = lookup.put(scatter, table.astype(working), terms, **hints)
     return (from_key(table) if as_keys else table).astype(rows.dtype)
