@@ -173,6 +173,20 @@ def test_a_known_scalar_is_static_and_a_traced_one_is_a_leaf(scalar):
     assert_rounded_once(gather(traced, [1, 2]).dequantize(), [[0, 0.5, 1], [0, 0, 0]])
 
 
+@pytest.mark.parametrize(
+    "stack", [jax.vmap, lambda f: lambda *xs: jax.lax.map(lambda x: f(*x), xs)]
+)
+def test_stacked_scalars_stay_with_their_own_rows(stack):
+    # The table is square, so parameters of the shape [rows] would broadcast along the columns.
+    values = np.arange(9, dtype="u1").reshape(3, 3)
+    scales, zero_points = np.float32([1, 8, 64]), np.int32([0, 5, 2])
+    real = (values - zero_points[:, None]) * scales[:, None]
+    q = stack(Quantized.from_float)(real.astype("f4"), scales, zero_points)
+    assert_rounded_once(q.dequantize(), real)
+    assert_rounded_once(gather(q, [2, 0]).dequantize(), real[[2, 0]])
+    assert_rounded_once(gather_reduce(q, [2, 0]), real[2] + real[0])
+
+
 def test_dequantize_computes_in_float32_or_wider():
     q = Quantized(every_value("uint8"), 1.1, 3)
     exact = (every_value("uint8") - 3.0) * np.float32(1.1)

@@ -44,7 +44,13 @@ def _checked_array(name: str, value: Any, shape: tuple) -> Any:
             f"Quantized: {name} must be a scalar, or have the rank of values and broadcast to "
             f"their shape {shape}; got the shape {value.shape}."
         )
-    return value
+    if value.ndim:
+        return value
+    # When `jax.vmap` or a scan stacks the leaves, a scalar would line up with the wrong axis.
+    ones = (1,) * len(shape)
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return value.update(shape=ones)
+    return value.reshape(ones)
 
 
 def _check_range(name: str, value: Any, accepted: str, is_valid: Callable[[Any], Any]) -> None:
@@ -63,6 +69,7 @@ class Quantized:
     It is a pytree. Each parameter is a scalar, or an array that has the rank of `values` and
     broadcasts to them, such as one of the shape ``[rows, 1]``. A scalar whose value is known is
     static. Arrays and traced scalars are leaves, as `values` is, so new ones do not recompile.
+    A traced scalar is kept with the rank of `values`.
 
     Attributes:
         values: a uint8 or int8 array.
