@@ -12,7 +12,7 @@ from jaxops._core.target import Target
 GPUS = {
     "cuda-fast-float64": Target("cuda", x64=True, fast_float64=True),
     "cuda": Target("cuda", x64=True),
-    "cuda-without-x64": Target("cuda"),
+    "cuda-without-x64": Target("cuda", obstacle="a kernel cannot be exported"),
     "rocm": Target("rocm", x64=True, obstacle="there is no kernel for the platform 'rocm'"),
 }
 

@@ -80,3 +80,12 @@ def test_gather_reduce_and_its_gradients_never_store_the_rows(way, form):
         lists = spec(edges, "f4"), spec(edges, "i4"), spec(edges, "i4")
         # The rows would take 8192 bytes for each index.
         assert temporary_bytes(way, function, *tables, *lists) <= 2**26 + 512 * count
+
+
+def test_parameters_for_each_column_build_no_table_of_floats():
+    def bags(values, scale, zero_point, indices):
+        return gather_reduce(Quantized(values, scale, zero_point), indices)
+
+    specs = spec((10**5, 256), "i1"), spec((1, 256), "f4"), spec((1, 256), "i4")
+    compiled = jax.jit(bags).lower(*specs, spec((64, 64), "i4")).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= 2**23

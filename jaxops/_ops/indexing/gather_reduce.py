@@ -64,7 +64,8 @@ def gather_reduce(
     that combines the outputs of experts. By default a group is the last axis of `indices`.
 
     Args:
-        x: a table of numbers or a `Quantized`, whose first axis has the rows.
+        x: a table of numbers or a `Quantized`, whose first axis has the rows. A `Quantized` is
+            dequantized as a whole for a maximum, or if each of its elements has its own scale.
         indices: integers. Those outside ``[0, len(x))`` are padding: they add nothing whatever
             their weight, and a mean does not count them.
         weights: for a sum, numbers with the shape of `indices`. Leading axes of a row may follow,
@@ -270,10 +271,12 @@ def _quantized_sum(edges: _Edges, x: Quantized, weights: Array | None, dtype: np
     scaled = () if weights is None else (weights,)
     total = edges.reduce(gather_sum_p, x.values, *scaled, dtype=dtype)
     if not isinstance(x.zero_point, int) or x.zero_point:
-        zero_points = jnp.broadcast_to(
-            zero_point, (*x.shape[: head_dims + 1], *zero_point.shape[head_dims + 1 :])
-        )
-        total -= edges.reduce(gather_sum_p, zero_points, *scaled, dtype=dtype)
+        # Zero points that all rows share multiply the sum of the weights, which needs no table.
+        is_shared = zero_point.shape[0] == 1
+        own = jnp.ones((1,) * rank, dtype) if is_shared else zero_point
+        own = jnp.broadcast_to(own, (*x.shape[: head_dims + 1], *own.shape[head_dims + 1 :]))
+        offset = edges.reduce(gather_sum_p, own, *scaled, dtype=dtype)
+        total -= offset * lax.broadcast_to_rank(zero_point[0], total.ndim) if is_shared else offset
     return total if factor is None else total * lax.broadcast_to_rank(factor, total.ndim)
 
 
