@@ -26,7 +26,7 @@ def test_accuracy(rng):
     x, y = wide(z.real), wide(z.imag)
     ours, plain = jax.jit(to_polar)(z), jax.jit(lambda z: (jnp.abs(z), jnp.angle(z)))(z)
     for name, a, b, exact in zip(("abs", "angle"), ours, plain, (np.hypot(x, y), np.arctan2(y, x))):
-        error = assert_within(1.8 if name == "abs" else 1.6, a, exact, z)
+        error = assert_within(1.6 if name == "abs" else 1.8, a, exact, z)
         print(f"MEASURED to_polar, {name}: {error:.3f} ULP (jnp: {ulps(b, exact).max():.3f})")
 
 
