@@ -1,6 +1,7 @@
 """Temporary memory grows with the indices and the result. These programs are only compiled."""
 
 import functools
+import re
 
 import jax
 import pytest
@@ -36,6 +37,15 @@ def test_the_gradient_of_a_label_pick_builds_nothing_like_the_logits(way, count)
         function = functools.partial(gradient, op=take_along_axis)
         size = temporary_bytes(way, function, spec(picks, "bfloat16"), logits, spec(picks, "i4"))
         assert size <= 2**20 + 256 * batch * count + (count > 1) * of_any_scatter(logits)
+
+
+@pytest.mark.parametrize("batch", [16, 8192])
+def test_on_a_gpu_a_batch_of_small_tables_counts_as_a_large_one(batch):
+    """Each row of the logits is small enough to be summed in float32. All of them are not."""
+    specs = spec((batch, 4), "bfloat16"), spec((batch, 128256), "bfloat16"), spec((batch, 4), "i4")
+    function = functools.partial(gradient, op=take_along_axis, implementation="xla")
+    text = jax.jit(function).trace(*specs).lower(lowering_platforms=("cuda",)).as_text()
+    assert set(re.findall(r"128256x(\w+)>", text)) == {"bf16"}
 
 
 @every_way

@@ -117,10 +117,10 @@ def _is_sparse(target: Target, extents: Extents) -> bool:
 
     Sorting an index takes about as long as passing over 256 elements.
     """
-    _, outer, size, count, width = extents
+    batch, outer, size, count, width = extents
     if not extents.is_static or target.partitioned:
         return False
-    if uses_atomics(target) and size * outer * width <= 2**20:
+    if uses_atomics(target) and batch * size * outer * width <= 2**20:
         return False  # A GPU passes over such a table faster than it launches a sort.
     return size >= 4 * count and size * outer * width >= 256 * count
 
