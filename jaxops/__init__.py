@@ -20,6 +20,7 @@ from jaxops._ops.indexing.segments import (
 )
 from jaxops._ops.neg import neg, neg_p
 from jaxops._ops.phase.phasor import phasor, phasor_p
+from jaxops._ops.phase.phasor_sum import phasor_sum, phasor_sum_p
 from jaxops._ops.phase.polar import polar, polar_p
 from jaxops._ops.phase.split import Split, split
 from jaxops._ops.phase.to_polar import abs2, to_polar, to_polar_p
@@ -46,6 +47,8 @@ __all__ = [
     "neg_p",
     "phasor",
     "phasor_p",
+    "phasor_sum",
+    "phasor_sum_p",
     "plan",
     "polar",
     "polar_p",

@@ -192,7 +192,7 @@ def test_hessian(case, rng):
     assert_close(hessians, [np.array(expected) / (4 * h * h)] * 2, 1e-5)
 
 
-@every_case
+@over([case for case in CASES if case.route != "pallas" or case.float64_kernels])
 def test_float64_and_check_grads(case, rng):
     with jax.enable_x64(True):
         args = list(map(widen, case.operands(rng, (2,))))

@@ -61,7 +61,7 @@ def _at_joint_shape(definition: Rule, *operands: Array, **params: Any) -> Any:
     return jax.tree.map(lambda x: broadcast_like(x, like), definition(*operands, **params))
 
 
-def _summed_to_operands(transpose: Rule, cotangent: Any, *operands: Any, **params: Any) -> Any:
+def summed_to_operands(transpose: Rule, cotangent: Any, *operands: Any, **params: Any) -> Any:
     """Runs a transpose rule, and sums each cotangent over the axes that its operand lacks."""
 
     def summed(full: Any, operand: Any) -> Any:
@@ -131,6 +131,6 @@ def define_elementwise(
         jvp=jvp or derived_jvp,
         batch=_batch,
         taylor=taylor or derived_taylor,
-        transpose=transpose and functools.partial(_summed_to_operands, transpose),
+        transpose=transpose and functools.partial(summed_to_operands, transpose),
         multiple_results=multiple_results,
     )

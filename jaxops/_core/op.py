@@ -85,15 +85,12 @@ class Op:
         remembered: those operands that keep their planned value unless they are given again.
         conform: ``conform(arguments, operands, planned)`` brings the operands of a `Call` to the
             planned types, for an op whose first phase has several forms for one argument.
-        from_float64_spec: with x64 off, what the first phase makes of a NumPy float64 array,
-            given the spec of a float32 one.
     """
 
     first_phase: Callable[..., Call]
     operands: tuple[str, ...]
     remembered: tuple[str, ...] = ()
     conform: Callable[[Mapping[str, Any], tuple, tuple], tuple] = _as_given
-    from_float64_spec: Callable[[jax.ShapeDtypeStruct], Any] = lambda spec: spec
 
     @property
     def name(self) -> str:

@@ -16,7 +16,7 @@ from jaxops._math.sincos import Reduced, evaluate, reduce_turns
 from jaxops._math.words import Multiply, bits, multiply_by_half_words, signed
 
 
-class _Number(NamedTuple):
+class Number(NamedTuple):
     """``±magnitude * 2**exponent``. `sign` is all ones for minus, and zero for plus."""
 
     sign: Any
@@ -24,23 +24,32 @@ class _Number(NamedTuple):
     exponent: Any
 
 
-def _decompose(x: Array, width: int) -> _Number:
+def word_width(dtype: DTypeLike, *parts: Array) -> int:
+    """How many bits the words need, for a result of the real `dtype` from these parts."""
+    return 8 * max(np.dtype(dtype).itemsize, *(part.dtype.itemsize for part in parts))
+
+
+def decompose(x: Array, width: int) -> Number:
+    """An integer or a finite float, exactly, in unsigned words of this width."""
     word = np.dtype(f"u{width // 8}")
     if jnp.issubdtype(x.dtype, jnp.unsignedinteger):
-        return _Number(word.type(0), x.astype(word), word.type(0))
+        return Number(word.type(0), x.astype(word), word.type(0))
     if jnp.issubdtype(x.dtype, jnp.integer):
         x = x.astype(f"i{word.itemsize}")
-        return _Number((x >> (width - 1)).astype(word), abs(x).astype(word), word.type(0))
+        return Number((x >> (width - 1)).astype(word), abs(x).astype(word), word.type(0))
     info = np.finfo(f"f{word.itemsize}")
     raw = bits(x.astype(info.dtype))
     field = (raw >> info.nmant) & ((1 << info.nexp) - 1)
     magnitude = (raw & ((1 << info.nmant) - 1)) | (jnp.minimum(field, 1) << info.nmant)
     exponent = jnp.maximum(field, 1) - (info.maxexp - 1 + info.nmant)
-    return _Number((signed(raw) >> (width - 1)).astype(word), magnitude, exponent)
+    return Number((signed(raw) >> (width - 1)).astype(word), magnitude, exponent)
 
 
-def _fraction(a: _Number, b: _Number, width: int, multiply: Multiply) -> Array:
-    """The first `width` binary places of ``a*b``."""
+def fraction(a: Number, b: Number, multiply: Multiply) -> Array:
+    """The first binary places of ``a*b``, as many as a word holds."""
+    width = 8 * a.magnitude.dtype.itemsize
+    if width == 64:
+        multiply = multiply_by_half_words
     high, low = multiply(*jnp.broadcast_arrays(a.magnitude, b.magnitude), 0)  # type: ignore[call-arg]
     # Exponents wrap, so a negative shift is a huge one, and lax shifts by a word or more give 0.
     shift = jnp.asarray(a.exponent + b.exponent) + width
@@ -60,11 +69,9 @@ def sincos_of_product(
     x: Sequence[Array], y: Sequence[Array], dtype: DTypeLike, multiply: Multiply
 ) -> tuple[Array, Array]:
     """sin and cos of ``2π * sum(x) * sum(y)`` in `dtype`, float32 or float64."""
-    width = 8 * max(np.dtype(dtype).itemsize, *(part.dtype.itemsize for part in (*x, *y)))
-    if width == 64:
-        multiply = multiply_by_half_words
-    pairs = itertools.product(*([_decompose(part, width) for part in parts] for parts in (x, y)))
-    turns = functools.reduce(operator.add, (_fraction(a, b, width, multiply) for a, b in pairs))
+    width = word_width(dtype, *x, *y)
+    pairs = itertools.product(*([decompose(part, width) for part in parts] for parts in (x, y)))
+    turns = functools.reduce(operator.add, (fraction(a, b, multiply) for a, b in pairs))
 
     # Near zero the rounded product has more significant bits than the fixed-point one. It also
     # carries the NaN that an infinite or NaN operand must give.

@@ -48,6 +48,7 @@ class Case:
         one_dtype: whether the inexact operands must share their dtype.
         auto_takes_kernel: whether "auto" takes a CUDA kernel for a small value and gradient.
         tpu_kernels: False if it has kernels only for a GPU, and so refuses "pallas" on a TPU.
+        float64_kernels: False if it refuses "pallas" for 64-bit operands.
         all_finite: False if a step on the way may hold an infinity, such as an empty maximum.
         float64_tolerance: the error that is allowed with float64 operands.
     """
@@ -65,6 +66,7 @@ class Case:
     one_dtype: bool = False
     auto_takes_kernel: bool = False
     tpu_kernels: bool = True
+    float64_kernels: bool = True
     all_finite: bool = True
     float64_tolerance: float = 1e-14
 

@@ -1,7 +1,6 @@
 """phasor."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,26 +12,17 @@ from jax.typing import ArrayLike
 
 from jaxops._core.elementwise import define_elementwise, taylor_terms
 from jaxops._core.op import Call, Request, jitted, op
-from jaxops._core.operands import align_ranks, check_real, convert, inexact_type, operand
+from jaxops._core.operands import align_ranks, convert, inexact_type
 from jaxops._core.primitive import bind, is_zero
 from jaxops._core.target import Target
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.turns import sincos_of_product, total
+from jaxops._ops.phase.factors import as_planned, keep_bits, parts_of
 from jaxops._ops.phase.pin import pin
-from jaxops._ops.phase.split import Split, check_not_narrowed, split_on_host
+from jaxops._ops.phase.split import Split
 
 
-def _conform(arguments: Mapping[str, Any], operands: tuple, planned: tuple) -> tuple:
-    """Integers from the host are split only if they need it, or if the planned ones did."""
-    return tuple(
-        split_on_host("phasor", "an operand", x)
-        if isinstance(form, Split) and isinstance(x, int | np.ndarray | np.generic)
-        else x
-        for x, form in zip(operands, planned)
-    )
-
-
-@op("x", "freq", conform=_conform, from_float64_spec=lambda spec: Split(spec, spec))
+@op("x", "freq", conform=functools.partial(as_planned, "phasor"))
 def phasor(x: ArrayLike | Split, freq: ArrayLike | Split) -> Call[Array]:
     """``exp(2j*pi*x*freq)``, with the product taken exactly.
 
@@ -51,43 +41,12 @@ def phasor(x: ArrayLike | Split, freq: ArrayLike | Split) -> Call[Array]:
         >>> print(phasor(jnp.int32(2_000_000_001), 0.25).imag)
         1.0
     """
-    return Call(_phasor, (_keep_bits("x", x), _keep_bits("freq", freq)))
-
-
-def _keep_bits(name: str, value: Any) -> Any:
-    """An operand in a form that JAX will not round."""
-    if isinstance(value, Split):
-        check_not_narrowed("phasor", name, value)
-        return Split(*(operand("phasor", name, part) for part in (value.high, value.low)))
-    value = operand("phasor", name, value)
-    if isinstance(value, int) and jax.enable_x64.value and not -(2**63) <= value < 2**63:
-        raise ValueError(f"phasor: a Python integer in {name} must fit int64; got {value}.")
-    if isinstance(value, Array | jax.ShapeDtypeStruct) or jax.enable_x64.value:
-        return value
-    host = np.asarray(value)
-    if host.dtype.itemsize < 8 or host.dtype.kind == "c":
-        return value
-    if host.dtype.kind == "f":
-        pair = split_on_host("phasor", name, value)
-        return jax.tree.map(float, pair) if type(value) is float else pair  # A scalar stays weak.
-    if host.size == 0 or -(2**31) <= host.min() <= host.max() < 2**31:
-        return value if isinstance(value, int) else host.astype(np.int32)
-    if not -(2**48) <= host.min() <= host.max() <= 2**48:
-        raise ValueError(
-            f"phasor: integers in {name} must be at most 2**48 in size to be taken exactly; got "
-            f"some in [{host.min()}, {host.max()}]. Set jax_enable_x64 to use 64-bit integers."
-        )
-    return split_on_host("phasor", name, value)
+    return Call(_phasor, (keep_bits("phasor", "x", x), keep_bits("phasor", "freq", freq)))
 
 
 @jitted
 def _phasor(_: Request, x: Array | Split, freq: Array | Split) -> Array:
-    parts = []
-    for name, value in ("x", x), ("freq", freq):
-        for part in jax.tree.leaves(value):
-            check_real("phasor", name, part)
-            narrow = part.dtype.itemsize < 4 and not jnp.issubdtype(part.dtype, jnp.floating)
-            parts.append(part.astype(np.int32) if narrow else part)
+    parts = [*parts_of("phasor", "x", x), *parts_of("phasor", "freq", freq)]
     with jax.numpy_dtype_promotion("standard"):
         common, weak_type = inexact_type(*parts)
     dtype = working_dtype(common)

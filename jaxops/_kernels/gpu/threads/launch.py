@@ -94,6 +94,7 @@ def launch_tree(
     results: Sequence[Any],
     shared: Sequence[jax.ShapeDtypeStruct] = (),
     threads: int = LANES,
+    approximate: bool = False,
 ) -> list[Array]:
     """Runs ``body(thread, operands, *results, *shared)``, with a `Buffer` in place of each array.
 
@@ -109,9 +110,8 @@ def launch_tree(
 
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
     views = [real_view(x.dtype) for x in (*inputs, *types)]
-    return launch(
-        Program(name, flat_body, blocks, types, views, shared, threads, in_place), *inputs
-    )
+    program = Program(name, flat_body, blocks, types, views, shared, threads, in_place, approximate)
+    return launch(program, *inputs)
 
 
 def launch_each(

@@ -167,6 +167,8 @@ def run(program: Program, types: Sequence[jax.ShapeDtypeStruct], *operands: Arra
         thread_name="warpgroup",
         kernel_name=program.name,
         compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            unsafe_no_auto_barriers=True,
+            approx_math=program.approximate,
         ),
     )(*operands)

@@ -81,6 +81,8 @@ class Program:
         threads: how many threads a block has: a multiple of `LANES`, up to 1024.
         in_place: for a result that starts as a copy of an operand, its number and the operand's.
             The two may be the same memory, so the body uses only the result.
+        approximate: whether float32 sin and cos are the GPU's own instructions, which are within
+            4e-7 between -π and π. The interpreter's are always correctly rounded.
     """
 
     name: str
@@ -91,6 +93,7 @@ class Program:
     shared: Sequence[jax.ShapeDtypeStruct] = ()
     threads: int = LANES
     in_place: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    approximate: bool = False
 
     def viewed(self, operands: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
         """The flat types that the body sees, for the operands and then the results."""

@@ -7,10 +7,10 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
+from jaxops._core.labels import Partition, Work, spec_of
 from jaxops._core.partitioner import Labels, Shards
 from jaxops._core.primitive import Rule
 from jaxops._math.dtypes import working_dtype
-from jaxops._ops.indexing.sharding.labels import Partition, Work, spec_of
 
 
 def _labels(avals: Sequence[ShapedArray], kinds: Sequence[str], batch_dims: int) -> Labels:

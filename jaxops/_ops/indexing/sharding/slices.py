@@ -8,11 +8,11 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
+from jaxops._core.labels import Layout, Work, axes_in, layout_of, spec_of
 from jaxops._core.partitioner import Labels, Shards
 from jaxops._core.primitive import Rule
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import to_positions
-from jaxops._ops.indexing.sharding.labels import Layout, Work, axes_in, layout_of, spec_of
 
 
 def _local_rows(x: ShapedArray, indices: ShapedArray, axis: int, batch_dims: int) -> Layout | None:

@@ -1,0 +1,102 @@
+"""A Fourier sum with the GPU's own sine and cosine.
+
+A thread keeps a few frequencies in its registers and walks over its share of the points. Where
+the frequencies alone would not fill the card, the points are dealt out in several shares, whose
+sums are added afterwards. Neighbouring threads read the same point, or neighbouring points.
+"""
+
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._kernels.gpu.threads.launch import launch_tree
+from jaxops._kernels.gpu.threads.program import LANES, VECTOR_BYTES, Buffer, Thread
+from jaxops._math.dot_turns import Factors, radians
+from jaxops._math.fourier_sum import CHUNK, carried
+from jaxops._math.pins import unpinned
+
+MOST_DIMENSIONS = 8
+"""A thread holds whole frequencies in its registers."""
+_REAL = np.dtype(np.float32)
+_SUMS = 16
+"""The most complex sums of a thread. Each takes four registers."""
+_THREADS = 2**18
+"""As many threads as an H100 holds at once."""
+
+
+def _row(buffer: Buffer, number: Array, width: int, dtype: np.dtype) -> list[Array]:
+    """Row `number` of an array of this width, in the widest loads that every row allows."""
+    step = math.gcd(width, VECTOR_BYTES // dtype.itemsize)
+    return [x for k in range(0, width, step) for x in buffer.load(number * width + k, step)]
+
+
+def _padded(x: Array, axis: int, length: int) -> Array:
+    return jnp.pad(x, [(0, length - n if i == axis else 0) for i, n in enumerate(x.shape)])
+
+
+def fourier_sum(c: Array, factors: Factors) -> Array:
+    """The ``(batch, channels, M)`` sums for complex64 `c` of the shape ``(batch, channels, N)``."""
+    (batch, all_channels, points), (_, frequencies, width) = c.shape, factors.freq.shape
+    groups = math.ceil(all_channels / _SUMS)
+    channels = math.ceil(all_channels / groups)
+    # Each loaded point serves several frequencies, since loads would otherwise limit the speed.
+    is_short = factors.x.dtype == np.float64
+    outputs = min(frequencies, _SUMS // channels, 4 if is_short else 1)
+    terms = min(points, 4 if is_short else 1)  # They are loaded together.
+    columns, steps = math.ceil(frequencies / outputs), math.ceil(points / terms)
+    shares = min(math.ceil(_THREADS / (batch * groups * columns)), math.ceil(steps / 8))
+    chunks = math.ceil(steps / shares / (CHUNK // terms))
+    chunk = math.ceil(steps / shares / chunks)
+    steps, threads = chunks * chunk * shares, batch * groups * shares * columns
+
+    def work(thread: Thread, number: Array, operands: Any, result: Buffer) -> None:
+        column, rest = number % columns, number // columns
+        share, group = rest % shares, rest // shares  # The groups count on through the batch.
+        member = group // groups
+        own = _row(operands["freq"], member * columns + column, outputs * width, factors.x.dtype)
+
+        def add_terms(step: Array, sums: list[Array]) -> list[Array]:
+            x = _row(operands["x"], member * steps + step, terms * width, factors.x.dtype)
+            weights = _row(operands["c"], group * steps + step, 2 * terms * channels, _REAL)
+            sums = list(sums)
+            for j, m in itertools.product(range(terms), range(outputs)):
+                pair = x[j * width : (j + 1) * width], own[m * width : (m + 1) * width]
+                angle = radians(factors.turns(*pair), _REAL)
+                cos, sin = lax.cos(angle), lax.sin(angle)
+                for k in range(channels):
+                    at, to = 2 * (j * channels + k), 2 * (m * channels + k)
+                    sums[to] = sums[to] + weights[at] * cos - weights[at + 1] * sin
+                    sums[to + 1] = sums[to + 1] + weights[at] * sin + weights[at + 1] * cos
+            return sums
+
+        def add_chunk(i: Array, state: Any) -> Any:
+            parts = thread.loop(
+                chunk, lambda k, sums: add_terms((i * chunk + k) * shares + share, sums), state[1]
+            )
+            return [list(x) for x in zip(*map(carried, state[0], parts, [unpinned] * len(parts)))]
+
+        zeros = [jnp.zeros((), _REAL)] * (2 * outputs * channels)
+        sums = list(map(jnp.add, *thread.loop(chunks, add_chunk, [zeros, zeros])))
+        for k in range(0, len(sums), 2):
+            result.store(number * len(sums) + k, sums[k : k + 2])
+
+    def body(thread: Thread, *buffers: Any) -> None:
+        number = thread.block * LANES + thread.lane
+        thread.when(number < threads, lambda: work(thread, number, *buffers))
+
+    grouped = _padded(_padded(c, 1, groups * channels), 2, steps * terms)
+    operands = {
+        "c": grouped.reshape(batch, groups, channels, -1).swapaxes(2, 3),
+        "x": _padded(factors.x, 1, steps * terms),
+        "freq": _padded(factors.freq, 1, columns * outputs),
+    }
+    result = jax.ShapeDtypeStruct((batch, groups, shares, columns * outputs, channels), c.dtype)
+    blocks = math.ceil(threads / LANES)
+    [sums] = launch_tree("fourier_sum", blocks, body, operands, [result], approximate=True)
+    sums = sums.sum(2).swapaxes(2, 3).reshape(batch, groups * channels, -1)
+    return sums[:, :all_channels, :frequencies]

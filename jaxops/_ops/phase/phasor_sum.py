@@ -1,0 +1,205 @@
+"""phasor_sum, and the rules of its primitive.
+
+The primitive takes a complex `c` of the shape ``(*batch, N)``, then the `x_parts` arrays of the
+shape ``(*batch, N, D)`` that add up to the points, then the parts of the frequencies,
+``(*batch, M, D)``. Any axis of the batch may be 1, and then broadcasts.
+
+Its transpose in `c` is itself, with the points and the frequencies swapped. Its derivatives in
+those are sums with a further channel for each dimension. So no order needs another primitive.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+from jax.typing import ArrayLike
+
+from jaxops._core.elementwise import broadcast_like, summed_to_operands
+from jaxops._core.op import Call, Implementation, Request, jitted, op
+from jaxops._core.operands import check_number, convert, inexact_type, operand
+from jaxops._core.primitive import bind, define, is_zero
+from jaxops._math.turns import total
+from jaxops._ops.phase.factors import as_planned, keep_bits, parts_of
+from jaxops._ops.phase.phasor_sum_routes import ROUTES, result_shape, result_sharding
+from jaxops._ops.phase.split import Split
+
+
+@op("c", "x", "freq", conform=functools.partial(as_planned, "phasor_sum"))
+def phasor_sum(
+    c: ArrayLike,
+    x: ArrayLike | Split,
+    freq: ArrayLike | Split,
+    *,
+    implementation: Implementation = "auto",
+) -> Call[Array]:
+    """The Fourier sum ``out[..., m] = sum_j c[..., j] * exp(2j*pi * dot(freq[m], x[j]))``.
+
+    The points and the frequencies may lie anywhere. The matrix of their phases is never stored,
+    in the value or in any derivative, and each phase is within 2e-6 rad, however large it is. The
+    terms are added in a fixed order. Negate `freq` for the opposite sign.
+
+    Args:
+        c: the ``[..., N]`` coefficients, real or complex. Leading axes, such as coils or channels,
+            share each sine and cosine.
+        x: the ``[N, D]`` or ``[N]`` points, in any form that `phasor` takes.
+        freq: the ``[M, D]`` or ``[M]`` frequencies, in cycles for each unit of `x`, likewise.
+        implementation: "auto", "xla" or "pallas". The gradient takes the same route.
+
+    Returns:
+        The ``[..., M]`` sums: complex64, or complex128 if JAX would promote an operand to that.
+
+    Examples:
+        >>> times, tones = jnp.arange(4), jnp.array([0.0, 0.25, 0.5])
+        >>> print(abs(phasor_sum(jnp.array([1.0, 0.0, -1.0, 0.0]), times, tones)))
+        [0. 2. 0.]
+    """
+    factors = keep_bits("phasor_sum", "x", x), keep_bits("phasor_sum", "freq", freq)
+    return Call(_phasor_sum, (operand("phasor_sum", "c", c), *factors), implementation)
+
+
+@jitted
+def _phasor_sum(request: Request, c: Array, x: Array | Split, freq: Array | Split) -> Array:
+    check_number("phasor_sum", "c", c)
+    points = jnp.broadcast_arrays(*parts_of("phasor_sum", "x", x))
+    frequencies = jnp.broadcast_arrays(*parts_of("phasor_sum", "freq", freq))
+    _check_shapes(c.shape, points[0].shape, frequencies[0].shape)
+    parts = [*points, *frequencies]
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.promote_types(inexact_type(c, *parts)[0], np.complex64)
+    parts = [lax.broadcast_to_rank(x[:, None] if x.ndim == 1 else x, c.ndim + 1) for x in parts]
+    c = convert(c, dtype, weak_type=False)
+    return bind(phasor_sum_p, c, *parts, x_parts=len(points), **request.route)
+
+
+def _check_shapes(c: tuple, x: tuple, freq: tuple) -> None:
+    if not (len(x) in (1, 2) and len(freq) in (1, 2) and (x[1:] or (1,)) == (freq[1:] or (1,))):
+        raise ValueError(
+            "phasor_sum: x and freq must have the shapes [N, D] and [M, D], or [N] and [M]; got "
+            f"{x} and {freq}. Use jax.vmap for a batch of them."
+        )
+    if c[-1:] != x[:1]:
+        raise ValueError(
+            f"phasor_sum: the last axis of c must have a coefficient for each of the {x[0]} points "
+            f"of x; got the shape {c}."
+        )
+
+
+def _result(c: ShapedArray, *parts: ShapedArray, x_parts: int, **_: Any) -> ShapedArray:
+    sides = [{part.shape[-2:] for part in side} for side in (parts[:x_parts], parts[x_parts:])]
+    fits = all(part.ndim == c.ndim + 1 for part in parts) and list(map(len, sides)) == [1, 1]
+    if not fits or c.dtype.kind != "c":
+        got = ", ".join(aval.str_short() for aval in (c, *parts))
+        raise ValueError(f"phasor_sum: the primitive cannot take {got} with {x_parts=}.")
+    _check_shapes(c.shape, *(side.pop() for side in sides))
+    sharding = result_sharding((c, *parts), x_parts)
+    return c.update(shape=result_shape(c, *parts), weak_type=False, sharding=sharding)
+
+
+def _by_dimension(parts: Sequence[Array], dtype: np.dtype) -> Array:
+    """The sum of the parts, with its dimensions as a first axis."""
+    return jnp.moveaxis(total(list(map(jnp.asarray, parts)), dtype), -1, 0)
+
+
+def _stacked(first: Array, rest: Array) -> Array:
+    """`first` as one more channel, before those along the first axis of `rest`."""
+    rest = _whole_first_axis(rest)
+    return jnp.concatenate([broadcast_like(first[None], jax.typeof(rest[:1])), rest])
+
+
+def _whole_first_axis(x: Array) -> Array:
+    sharding = jax.typeof(x).sharding
+    if sharding.spec.partitions[0] is None:
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P(None, *sharding.spec[1:])))
+
+
+def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Array, Array]:
+    (c, *parts), count = map(jnp.asarray, primals), params["x_parts"]
+    x, freq = parts[:count], parts[count:]
+    dc, sides = tangents[0], (tangents[1 : 1 + count], tangents[1 + count :])
+    dx, dfreq = ([t for t in side if not is_zero(t)] for side in sides)
+
+    def sums(first: Any, factors: Sequence[Array], weights: Sequence[Array]) -> tuple[Array, Array]:
+        """In one pass: the sum of `first`, and the change of that of `c` with the phases."""
+        channels = c[None] * _by_dimension(factors, c.dtype)
+        channels = channels if is_zero(first) else _stacked(first, channels)
+        result = bind(primitive, channels, *(part[None] for part in parts), **params)
+        moments = result if is_zero(first) else result[1:]
+        change = (moments * _by_dimension(weights, c.dtype)).sum(0) * c.dtype.type(2j * np.pi)
+        return (first if is_zero(first) else result[0]), change
+
+    value, *terms = sums(c, x, dfreq) if dfreq else [primitive.bind(*primals, **params)]
+    if dx:
+        terms += sums(dc, dx, freq)
+    elif not is_zero(dc):
+        terms.append(bind(primitive, dc, *parts, **params))
+    return value, functools.reduce(operator.add, (term for term in terms if not is_zero(term)))
+
+
+def _transpose(ct: Any, c: Any, *parts: Any, x_parts: int, **params: Any) -> list[Any]:
+    if any(map(ad.is_undefined_primal, parts)):
+        raise TypeError(
+            "phasor_sum: cannot transpose a function that is not linear. phasor_sum is linear only "
+            "in c."
+        )
+    if is_zero(ct):
+        return [None] * (1 + len(parts))
+    swapped = *parts[x_parts:], *parts[:x_parts]
+    in_c = bind(phasor_sum_p, ct, *swapped, x_parts=len(parts) - x_parts, **params)
+    return [in_c, *[None] * len(parts)]
+
+
+def _batch(primitive: Primitive, operands: Any, dims: Any, **params: Any) -> tuple[Array, int]:
+    first = 1 + params["x_parts"]
+    if all(dim is None for dim in dims[:first]) and None not in dims[first:]:
+        # Frequencies alone make a longer list, whose gradient in `c` needs no row for each member.
+        freq = [jnp.moveaxis(x, dim, -3) for x, dim in zip(operands[first:], dims[first:])]
+        if not any(any(jax.typeof(x).sharding.spec) for x in freq):
+            size, count, dimensions = freq[0].shape[-3:]
+            freq = [x.reshape(*x.shape[:-3], size * count, dimensions) for x in freq]
+            sums = bind(primitive, *operands[:first], *freq, **params)
+            return sums.reshape(*sums.shape[:-1], size, count), sums.ndim - 1
+    moved = [x[None] if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims)]
+    return bind(primitive, *moved, **params), 0
+
+
+def _taylor(primitive: Primitive, primals: Any, series: Any, **params: Any) -> tuple[Array, list]:
+    """The derivatives along the curve that the series describe, by repeated JVPs."""
+
+    def along_curve(t: Array) -> Array:
+        moved = [
+            x + sum(t.astype(x.dtype) ** k * term for k, term in enumerate(terms, 1))
+            if jnp.issubdtype(x.dtype, jnp.inexact)
+            else x
+            for x, terms in zip(map(jnp.asarray, primals), series)
+        ]
+        return bind(primitive, *moved, **params)
+
+    def derivative(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        return lambda t: jax.jvp(function, (t,), (jnp.ones_like(t),))[1]
+
+    function, terms = along_curve, []
+    for k in range(1, len(series[0]) + 1):
+        function = derivative(function)
+        terms.append(function(jnp.zeros(())) / math.factorial(k))
+    return primitive.bind(*primals, **params), terms
+
+
+phasor_sum_p = define(
+    "phasor_sum",
+    ROUTES,
+    result=_result,
+    jvp=_jvp,
+    batch=_batch,
+    taylor=_taylor,
+    transpose=functools.partial(summed_to_operands, _transpose),
+)

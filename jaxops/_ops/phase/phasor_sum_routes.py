@@ -1,0 +1,128 @@
+"""How `phasor_sum_p` is computed, on one device and on a mesh."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding
+
+from jaxops._core.labels import Labelled, Partition, Work, spec_of
+from jaxops._core.lowering import Kernel, Routes
+from jaxops._core.partitioner import Labels, Shards
+from jaxops._core.primitive import Rule
+from jaxops._core.target import Target
+from jaxops._kernels.gpu import fourier_sum as gpu
+from jaxops._math.dot_turns import Factors, with_factors
+from jaxops._math.fourier_sum import Tiling, fourier_sum
+
+# A CPU's tile stays in its cache. There a fusion of float64 and float32 uses only half of each
+# vector for float32, and measured half as fast as two steps.
+_CPU = Tiling(terms=2**15, fused_channels=0, stores_turns=True)
+_ACCELERATOR = Tiling(terms=2**22, fused_channels=4, stores_turns=False)
+
+_FEW_TERMS = 4096
+"""A sum of fewer terms is not worth compiling in two ways."""
+
+
+def result_shape(c: Any, *parts: Any) -> tuple:
+    return (
+        *lax.broadcast_shapes(c.shape[:-1], *(x.shape[:-2] for x in parts)),
+        parts[-1].shape[-2],
+    )
+
+
+def _compute(
+    function: Callable[[Array, Factors], Array],
+    target: Target,
+    c: Array,
+    *parts: Array,
+    x_parts: int,
+) -> Array:
+    """Runs `function` with one axis for the batch, and one for the channels that share phases."""
+    *leading, frequencies = shape = result_shape(c, *parts)
+    points, dimensions = parts[0].shape[-2:]
+    if 0 in (*shape, points, dimensions):
+        return jnp.broadcast_to(c.sum(-1, keepdims=True), shape)
+    own = lax.broadcast_shapes(*(x.shape[:-2] for x in parts))
+    order = [*sorted(range(len(own)), key=lambda axis: own[axis] == 1), len(own)]
+    batch, channels = math.prod(own), math.prod(n for n, k in zip(leading, own) if k == 1)
+    c = jnp.broadcast_to(c, (*leading, points)).transpose(order).reshape(batch, channels, points)
+    flat = [jnp.broadcast_to(x, (*own, *x.shape[-2:])).reshape(batch, *x.shape[-2:]) for x in parts]
+    x, freq = flat[:x_parts], flat[x_parts:]
+
+    terms = batch * points * frequencies
+    try_float64 = target.fast_float64 and terms >= _FEW_TERMS
+    run = functools.partial(function, _nan_unless_finite(x, c))
+    sums = with_factors(run, x, freq, np.finfo(c.dtype).dtype, target.multiply, try_float64)
+    sums = _nan_unless_finite(freq, sums).reshape([shape[axis] for axis in order])
+    return sums.transpose(np.argsort(order))
+
+
+def _nan_unless_finite(parts: Sequence[Array], values: Array) -> Array:
+    """A fraction of a turn cannot be NaN, so the values that go with a factor stand in for it."""
+    finite = functools.reduce(jnp.logical_and, (jnp.isfinite(x).all(-1) for x in parts))
+    return jnp.where(finite[:, None], values, complex(np.nan, np.nan))
+
+
+def _xla(target: Target, *operands: Array, x_parts: int) -> Array:
+    tiling = _CPU if target.platform == "cpu" else _ACCELERATOR
+    function = functools.partial(fourier_sum, tiling, target.pin)
+    return _compute(function, target, *operands, x_parts=x_parts)
+
+
+def _kernel_obstacle(c: Array, *parts: Array, x_parts: int) -> str | None:
+    if c.dtype != np.complex64:
+        return f"there is no kernel for {c.dtype}"
+    if (dimensions := parts[0].shape[-1]) > gpu.MOST_DIMENSIONS:
+        return f"the kernel takes up to {gpu.MOST_DIMENSIONS} dimensions; got {dimensions}"
+    return None
+
+
+def _labels(avals_in: Any, avals_out: Any, *, x_parts: int, **_: Any) -> Labels:
+    """No shard has only some dimensions of a point, so that axis corresponds to no other."""
+    batch = range(avals_in[0].ndim - 1)
+    kinds = ["points"] * x_parts + ["frequencies"] * (len(avals_in) - 1 - x_parts)
+    parts = [[*batch, kind, object()] for kind in kinds]
+    return [[*batch, "points"], *parts, [*batch, "frequencies"]]
+
+
+def _labelled(avals: Sequence[ShapedArray], x_parts: int) -> list[Labelled]:
+    """The operands and then the result, without the axis of the dimensions."""
+    rank = avals[0].ndim
+    labels = _labels(avals[:-1], avals[-1:], x_parts=x_parts)
+    return [(aval, own[:rank]) for aval, own in zip(avals, labels)]
+
+
+def result_sharding(avals: Sequence[ShapedArray], x_parts: int) -> NamedSharding:
+    """The result is split like the operands' leading axes, and then like the frequencies."""
+    *operands, result = _labelled(
+        [*avals, ShapedArray(result_shape(*avals), np.complex64)], x_parts
+    )
+    leading = [(aval, own[:-1]) for aval, own in operands]
+    return Partition([*leading, *operands[1 + x_parts :]]).sharding(*result)
+
+
+def _per_shard(
+    local: Rule, avals_in: Any, avals_out: Any, *, x_parts: int, **params: Any
+) -> Shards:
+    *operands, result = _labelled([*avals_in, *avals_out], x_parts)
+    work = Work.cheapest("sum", operands, result)
+
+    def on_shard(*arrays: Array) -> Array:
+        return work.combine(local(*arrays, x_parts=x_parts, **params))[0]
+
+    return Shards(on_shard, [spec_of(work.layout(*x)) for x in operands], spec_of(work.result))
+
+
+ROUTES = Routes(
+    "phasor_sum",
+    _xla,
+    _per_shard,
+    {"gpu": Kernel(functools.partial(_compute, gpu.fourier_sum), _kernel_obstacle)},
+    _labels,
+)
