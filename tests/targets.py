@@ -68,10 +68,17 @@ def on_target(target, function):
     Apply transformations to `function`, and call the result with concrete arrays.
     """
 
+    compiled = {}
+
     def run(*args):
         args = jax.tree.map(jnp.asarray, args)
-        traced = trace_on_target(target, function, *args)
+        leaves, tree = jax.tree.flatten(args)
+        key = tree, *map(jax.typeof, leaves)
+        if key not in compiled:
+            traced = trace_on_target(target, function, *args)
+            with tracing_settings(target):
+                compiled[key] = traced.lower().compile()
         with tracing_settings(target):
-            return traced.lower().compile()(*args)
+            return compiled[key](*args)
 
     return run

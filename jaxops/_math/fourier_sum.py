@@ -77,15 +77,16 @@ def _tile(tiling: Tiling, turns: Any, weights: Array, x: Array, freq: Array) -> 
         axes, phases = "bsmn", turns(x[:, :, :, None, :], freq[:, :, None, :, None])
     if tiling.stores_turns:
         phases = lax.optimization_barrier(phases)
-    channels = weights.shape[2]
-
-    def summed(waves: Array) -> Array:
-        if not (isinstance(channels, int) and channels <= 2 * tiling.fused_channels):
-            return jnp.einsum(f"bscn,{axes}->bscm", weights, waves, precision="highest")
-        rows = jnp.unstack(jnp.expand_dims(weights, axes.index("m") + 1), axis=2)
-        return jnp.stack([(row * waves).sum(axes.index("n")) for row in rows], axis=2)
-
-    return jnp.stack(list(map(summed, cos_and_sin(phases, weights.dtype))))
+    waves, channels = cos_and_sin(phases, weights.dtype), weights.shape[2]
+    if not (isinstance(channels, int) and channels <= 2 * tiling.fused_channels):
+        product = functools.partial(jnp.einsum, f"bscn,{axes}->bscm", weights, precision="highest")
+        return jnp.stack(list(map(product, waves)))
+    # XLA would store the waves if several reductions used them.
+    rows = jnp.unstack(jnp.expand_dims(weights, axes.index("m") + 1), axis=2)
+    terms = [row * wave for wave in waves for row in rows]
+    zeros = [jnp.zeros((), weights.dtype)] * len(terms)
+    sums = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), [axes.index("n")])
+    return jnp.stack([jnp.stack(sums[:channels], axis=2), jnp.stack(sums[channels:], axis=2)])
 
 
 def _all_points(tile: Callable[..., Array], pin: Pin, weights: Array, x: Array, freq: Array) -> Any:

@@ -23,7 +23,7 @@ from jaxops._math.fourier_sum import Tiling, fourier_sum
 # A CPU's tile stays in its cache. There a fusion of float64 and float32 uses only half of each
 # vector for float32, and measured half as fast as two steps.
 _CPU = Tiling(terms=2**15, fused_channels=0, stores_turns=True)
-_ACCELERATOR = Tiling(terms=2**22, fused_channels=4, stores_turns=False)
+_ACCELERATOR = Tiling(terms=2**23, fused_channels=4, stores_turns=False)
 
 _FEW_TERMS = 4096
 """A sum of fewer terms is not worth compiling in two ways."""
