@@ -8,7 +8,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +18,8 @@ from jaxops._math.constants import PI, horner
 from jaxops._math.turns import Number, decompose, fraction, total, word_width
 from jaxops._math.words import Multiply, bits, signed
 
-Result = TypeVar("Result")
+Parts = Sequence[Array]
+"""Arrays of one shape that add up to the points, or to the frequencies."""
 
 # sin(π/2 * w) / w as a polynomial in w**2, through its values at Chebyshev points. The error of
 # the sine is below 1e-8 before rounding.
@@ -29,17 +30,17 @@ _SINE = (
 )
 
 
-class Factors(NamedTuple):
-    """Points and frequencies in the form that one way to multiply them needs.
+class Method(NamedTuple):
+    """A way to find the fraction.
 
     Attributes:
-        x: for each point, a row of `K` numbers: ``(batch, N, K)``.
-        freq: the same for each frequency: ``(batch, M, K)``.
+        of_points: makes a row of `K` numbers of each point, from parts of the shape ``(..., D)``.
+        of_frequencies: the same for the frequencies.
         turns: ``turns(x, freq)`` is the fraction, from the `K` numbers of each, which broadcast.
     """
 
-    x: Array
-    freq: Array
+    of_points: Callable[[Parts], Array]
+    of_frequencies: Callable[[Parts], Array]
     turns: Callable[[Any, Any], Array]
 
 
@@ -49,8 +50,11 @@ def _is_many(numbers: Any, most: int) -> bool:
 
 
 def _whole_bits(dimensions: int) -> int:
-    """How many of a float64's bits may count whole turns, for a total error of 2**-26 turns."""
-    return 27 - (dimensions - 1).bit_length()
+    """How many of a float64's bits may count whole turns, so that the error is 2**-26 turns.
+
+    Beyond 128 dimensions each rounds to the last place of the word.
+    """
+    return max(20, 27 - (dimensions - 1).bit_length())
 
 
 def _turns_in_float64(x: Any, freq: Any) -> Array:
@@ -61,7 +65,7 @@ def _turns_in_float64(x: Any, freq: Any) -> Array:
         shifted = offset + jnp.einsum("k...,k...->...", x, freq)
     else:
         shifted = functools.reduce(operator.add, map(operator.mul, x, freq), offset)
-    return signed(bits(shifted).astype(np.uint32) << max(whole - 20, 0))
+    return signed(bits(shifted).astype(np.uint32) << (whole - 20))
 
 
 def _turns_in_integers(multiply: Multiply, most: int, x: Any, freq: Any) -> Array:
@@ -75,50 +79,56 @@ def _turns_in_integers(multiply: Multiply, most: int, x: Any, freq: Any) -> Arra
     return lax.fori_loop(0, x.shape[0] // 3, lambda i, sum: sum + product(3 * i), signed(zeros))
 
 
-def _as_integers(x: Sequence[Array], freq: Sequence[Array], width: int) -> list[Array]:
-    """A sign, a magnitude and an exponent, for each dimension and each pair of parts."""
-
-    def row(parts: Sequence[Array]) -> Array:
-        fields = [
-            jnp.stack(jnp.broadcast_arrays(*decompose(part, width)), axis=-1) for part in parts
-        ]
-        joined = jnp.concatenate(fields, axis=2)
-        return joined.reshape(*joined.shape[:2], 3 * joined.shape[2])
-
-    return list(map(row, zip(*itertools.product(x, freq))))
+def _as_integers(width: int, chosen: Sequence[int], parts: Parts) -> Array:
+    """A sign, a magnitude and an exponent, for each dimension of each chosen part."""
+    fields = [jnp.stack(jnp.broadcast_arrays(*decompose(parts[i], width)), -1) for i in chosen]
+    joined = jnp.concatenate(fields, axis=-2)
+    return joined.reshape(*joined.shape[:-2], 3 * joined.shape[-2])
 
 
-def with_factors(
-    function: Callable[[Factors], Result],
-    x: Sequence[Array],
-    freq: Sequence[Array],
-    dtype: np.dtype,
-    multiply: Multiply,
-    try_float64: bool,
-) -> Result:
-    """`function` of the cheapest `Factors` that are exact enough for results of the real `dtype`.
+def in_integers(
+    x: Parts, freq: Parts, dtype: np.dtype, multiply: Multiply, unrolled: int = 12
+) -> Method:
+    """The method for finite products of any size, and results of the real `dtype`.
 
-    The parts of `x` are ``(batch, N, D)``, and those of `freq` are ``(batch, M, D)``. Integers
-    serve products of any size. float64 takes a tenth of the work, but has room for only so many
-    whole turns, so the choice is made when the program runs.
+    Each part of a point is multiplied by each part of a frequency. If that makes more than
+    `unrolled` products, they are a loop.
     """
-    width, dimensions = word_width(dtype, *x, *freq), x[0].shape[2]
-    try_float64 = try_float64 and dtype == np.float32 and _whole_bits(dimensions) >= 20
-
-    def in_integers() -> Result:
-        # Where integers are seldom needed, a loop is quicker to compile.
-        turns = functools.partial(_turns_in_integers, multiply, 3 if try_float64 else 36)
-        points, frequencies = _as_integers(x, freq, width)
-        return function(Factors(points, frequencies, turns))
-
-    if not try_float64:
-        return in_integers()
-    points, frequencies = total(x, np.float64), total(freq, np.float64)
-    largest = (abs(points).max(1) * abs(frequencies).max(1)).sum(-1)
-    fits = (largest < 0.99 * 2 ** (_whole_bits(dimensions) - 1)).all()
-    return lax.cond(
-        fits, lambda: function(Factors(points, frequencies, _turns_in_float64)), in_integers
+    rows = functools.partial(_as_integers, word_width(dtype, *x, *freq))
+    of_x, of_freq = zip(*itertools.product(range(len(x)), range(len(freq))))
+    return Method(
+        functools.partial(rows, of_x),
+        functools.partial(rows, of_freq),
+        functools.partial(_turns_in_integers, multiply, 3 * unrolled),
     )
+
+
+_in_float64 = functools.partial(total, dtype=np.float64)
+IN_FLOAT64 = Method(_in_float64, _in_float64, _turns_in_float64)
+"""The method for float32 results where `fits_float64`. It has a tenth of the instructions."""
+
+
+def _largest(parts: Parts) -> Array:
+    """A bound on each dimension of the ``(batch, count, D)`` parts. It passes a NaN on."""
+
+    def larger(a: Array, b: Array) -> Array:
+        return jnp.maximum(abs(a), abs(b))  # A CPU would store the result of a separate `abs`.
+
+    def of(part: Array) -> Array:
+        batch, count, dimensions = part.shape
+        # Rows that hold many points fill the vector registers.
+        rows = jnp.pad(part.astype(np.float32), [(0, 0), (0, -count % 64), (0, 0)])
+        row = lax.reduce(rows.reshape(batch, -1, 64 * dimensions), np.float32(0), larger, [1])
+        return lax.reduce(row.reshape(batch, 64, dimensions), np.float32(0), larger, [1])
+
+    return functools.reduce(operator.add, (abs(of(part)) for part in parts))
+
+
+def fits_float64(x: Parts, freq: Parts) -> Array:
+    """Whether float64 has room for the whole turns of every product. Never if one is not finite."""
+    whole = _whole_bits(x[0].shape[-1])
+    largest = (_largest(x) * _largest(freq)).sum(-1)
+    return (bits(largest) < bits(jnp.float32(0.99 * 2 ** (whole - 1)))).all()
 
 
 def radians(turns: Array, dtype: Any) -> Array:

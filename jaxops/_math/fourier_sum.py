@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._math.dot_turns import Factors, cos_and_sin
+from jaxops._math.dot_turns import Method, Parts, cos_and_sin
 from jaxops._math.pins import Pin
 
 CHUNK = 128
@@ -22,12 +22,12 @@ class Tiling(NamedTuple):
         terms: about how many phases a tile has.
         fused_channels: up to this many channels are products and sums that fuse with the sines.
             More go through a matrix product.
-        stores_turns: whether a tile's phases are stored between their sum and their sines.
+        stored: ends a fusion, or leaves an array as it is. A tile's steps pass through it.
     """
 
     terms: int
     fused_channels: int
-    stores_turns: bool
+    stored: Callable[[Array], Array]
 
 
 def carried(total: Array, part: Array, pin: Pin) -> tuple[Array, Array]:
@@ -59,25 +59,28 @@ def _joined(x: Array, axis: int, length: Any) -> Array:
     return lax.dynamic_slice_in_dim(x, 0, length, axis)
 
 
-def _map(function: Callable[..., Array], *blocks: Array) -> Array:
-    if blocks[0].shape[0] == 1:
-        return function(*(x[0] for x in blocks))[None]
-    return lax.map(lambda xs: function(*xs), blocks)
+def _map(function: Callable[[Any], Array], blocks: Any) -> Array:
+    if jax.tree.leaves(blocks)[0].shape[0] == 1:
+        return function(jax.tree.map(lambda x: x[0], blocks))[None]
+    return lax.map(function, blocks)
 
 
-def _tile(tiling: Tiling, turns: Any, weights: Array, x: Array, freq: Array) -> Array:
-    """The sums of real weights times the cosines and times the sines: ``(2, b, s, c, m)``.
+def _tile(tiling: Tiling, method: Method, n: int, freq: Array, c: Array, parts: Parts) -> Array:
+    """The sums of the cosines and of the sines, times the real and imaginary parts of `c`.
 
-    `weights` is ``(b, s, c, n)``, for `s` chunks of `n` points. `x` is ``(k, b, s, n)``, and `freq`
-    is ``(k, b, m)``. The frequencies fill the vector registers, unless they are too few.
+    A tile has `b` members of the batch, `s` chunks of `n` points, `m` frequencies and `c` channels
+    of reals. `freq` is ``(K, b, m)``, and the result is ``(2, b, s, c, m)``.
     """
-    if freq.shape[2] >= min(16, x.shape[3]):
-        axes, phases = "bsnm", turns(x[..., None], freq[:, :, None, None, :])
+    weights = jnp.concatenate([c.real, c.imag], axis=1)
+    weights = weights.reshape(*weights.shape[:2], c.shape[2] // n, n).swapaxes(1, 2)
+    x = jnp.moveaxis(method.of_points(parts), 2, 0)
+    x = tiling.stored(x.reshape(*x.shape[:2], x.shape[2] // n, n))
+    # The frequencies fill the vector registers, unless they are too few.
+    if freq.shape[2] >= min(16, n):
+        axes, phases = "bsnm", method.turns(x[..., None], freq[:, :, None, None, :])
     else:
-        axes, phases = "bsmn", turns(x[:, :, :, None, :], freq[:, :, None, :, None])
-    if tiling.stores_turns:
-        phases = lax.optimization_barrier(phases)
-    waves, channels = cos_and_sin(phases, weights.dtype), weights.shape[2]
+        axes, phases = "bsmn", method.turns(x[:, :, :, None, :], freq[:, :, None, :, None])
+    waves, channels = cos_and_sin(tiling.stored(phases), weights.dtype), weights.shape[2]
     if not (isinstance(channels, int) and channels <= 2 * tiling.fused_channels):
         product = functools.partial(jnp.einsum, f"bscn,{axes}->bscm", weights, precision="highest")
         return jnp.stack(list(map(product, waves)))
@@ -89,36 +92,43 @@ def _tile(tiling: Tiling, turns: Any, weights: Array, x: Array, freq: Array) -> 
     return jnp.stack([jnp.stack(sums[:channels], axis=2), jnp.stack(sums[channels:], axis=2)])
 
 
-def _all_points(tile: Callable[..., Array], pin: Pin, weights: Array, x: Array, freq: Array) -> Any:
-    """The complex ``(b, c, m)`` sums over the tiles along the first axis of `weights` and `x`."""
+def _all_points(tile: Callable[..., Array], pin: Pin, c: Array, x: Parts) -> Array:
+    """The complex ``(b, channels, m)`` sums over the tiles along the first axis of `c` and `x`."""
 
-    def step(sums: tuple[Array, Array], points: tuple[Array, Array]) -> Any:
-        return carried(sums[0], sums[1] + tile(*points, freq), pin), None
+    def step(sums: tuple[Array, Array], points: Any) -> Any:
+        return carried(sums[0], sums[1] + tile(*points), pin), None
 
-    if weights.shape[0] == 1:
-        sums = tile(weights[0], x[0], freq)
+    first = jax.tree.map(lambda blocks: blocks[0], (c, x))
+    if c.shape[0] == 1:
+        sums = tile(*first)
     else:
-        zeros = jnp.zeros((2, *weights.shape[1:4], freq.shape[2]), weights.dtype)
-        sums = jnp.add(*lax.scan(step, (zeros, zeros), (weights, x))[0])
+        zeros = jnp.zeros_like(jax.eval_shape(tile, *first))
+        sums = jnp.add(*lax.scan(step, (zeros, zeros), (c, x))[0])
     (real_cos, imag_cos), (real_sin, imag_sin) = (jnp.split(x, 2, axis=1) for x in sums.sum(2))
     return lax.complex(real_cos - imag_sin, real_sin + imag_cos)
 
 
-def fourier_sum(tiling: Tiling, pin: Pin, c: Array, factors: Factors) -> Array:
-    """The ``(batch, channels, M)`` sums for complex `c` of the shape ``(batch, channels, N)``."""
-    (batch, _, points), frequencies = c.shape, factors.freq.shape[1]
+def fourier_sum(tiling: Tiling, pin: Pin, method: Method, c: Array, x: Parts, freq: Parts) -> Array:
+    """The ``(batch, channels, M)`` sums for complex `c` of the shape ``(batch, channels, N)``.
+
+    The parts of `x` are ``(batch, N, D)``, and those of `freq` are ``(batch, M, D)``.
+    """
+    (batch, _, points), frequencies = c.shape, freq[0].shape[1]
     n = _even(points, CHUNK, 16)
     m = _even(frequencies, tiling.terms // n if isinstance(frequencies, int) else 256, 16)
     chunks = (points + n - 1) // n
     s = _even(chunks, max(1, tiling.terms // (n * m))) if isinstance(chunks, int) else 1
     b = _even(batch, max(1, tiling.terms // (n * m * s))) if isinstance(batch, int) else 1
-    tile = functools.partial(_tile, tiling, factors.turns)
 
-    def of_batch(weights: Array, x: Array, freq: Array) -> Array:
-        weights = _blocks(jnp.moveaxis(_blocks(weights, 2, n), 0, 1), 1, s)
-        x = _blocks(jnp.moveaxis(_blocks(jnp.moveaxis(x, 2, 0), 2, n), 0, 2), 2, s)
-        of_block = functools.partial(_all_points, tile, pin, weights, x)
-        return _joined(_map(of_block, _blocks(jnp.moveaxis(freq, 2, 0), 2, m)), 2, frequencies)
+    def of_members(operands: tuple[Array, Parts, Parts]) -> Array:
+        c, x, freq = operands
+        c, x = _blocks(c, 2, s * n), [_blocks(part, 1, s * n) for part in x]
 
-    operands = jnp.concatenate([c.real, c.imag], axis=1), factors.x, factors.freq
-    return _joined(_map(of_batch, *jax.tree.map(lambda x: _blocks(x, 0, b), operands)), 0, batch)
+        def of_frequencies(parts: Parts) -> Array:
+            rows = tiling.stored(jnp.moveaxis(method.of_frequencies(parts), 2, 0))
+            return _all_points(functools.partial(_tile, tiling, method, n, rows), pin, c, x)
+
+        return _joined(_map(of_frequencies, [_blocks(part, 1, m) for part in freq]), 2, frequencies)
+
+    members = jax.tree.map(lambda array: _blocks(array, 0, b), (c, x, freq))
+    return _joined(_map(of_members, members), 0, batch)

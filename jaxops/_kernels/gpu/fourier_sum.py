@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jaxops._kernels.gpu.threads.launch import launch_tree
 from jaxops._kernels.gpu.threads.program import LANES, VECTOR_BYTES, Buffer, Thread
-from jaxops._math.dot_turns import Factors, radians
+from jaxops._math.dot_turns import IN_FLOAT64, Method, Parts, radians
 from jaxops._math.fourier_sum import CHUNK, carried
 from jaxops._math.pins import unpinned
 
@@ -39,13 +39,14 @@ def _padded(x: Array, axis: int, length: int) -> Array:
     return jnp.pad(x, [(0, length - n if i == axis else 0) for i, n in enumerate(x.shape)])
 
 
-def fourier_sum(c: Array, factors: Factors) -> Array:
-    """The ``(batch, channels, M)`` sums for complex64 `c` of the shape ``(batch, channels, N)``."""
-    (batch, all_channels, points), (_, frequencies, width) = c.shape, factors.freq.shape
+def fourier_sum(method: Method, c: Array, x: Parts, freq: Parts) -> Array:
+    """What `_math.fourier_sum` computes, for complex64."""
+    x_rows, freq_rows = method.of_points(x), method.of_frequencies(freq)
+    (batch, all_channels, points), (_, frequencies, width) = c.shape, freq_rows.shape
     groups = math.ceil(all_channels / _SUMS)
     channels = math.ceil(all_channels / groups)
     # Each loaded point serves several frequencies, since loads would otherwise limit the speed.
-    is_short = factors.x.dtype == np.float64
+    is_short = method is IN_FLOAT64
     outputs = min(frequencies, _SUMS // channels, 4 if is_short else 1)
     terms = min(points, 4 if is_short else 1)  # They are loaded together.
     columns, steps = math.ceil(frequencies / outputs), math.ceil(points / terms)
@@ -58,15 +59,15 @@ def fourier_sum(c: Array, factors: Factors) -> Array:
         column, rest = number % columns, number // columns
         share, group = rest % shares, rest // shares  # The groups count on through the batch.
         member = group // groups
-        own = _row(operands["freq"], member * columns + column, outputs * width, factors.x.dtype)
+        own = _row(operands["freq"], member * columns + column, outputs * width, freq_rows.dtype)
 
         def add_terms(step: Array, sums: list[Array]) -> list[Array]:
-            x = _row(operands["x"], member * steps + step, terms * width, factors.x.dtype)
+            x = _row(operands["x"], member * steps + step, terms * width, x_rows.dtype)
             weights = _row(operands["c"], group * steps + step, 2 * terms * channels, _REAL)
             sums = list(sums)
             for j, m in itertools.product(range(terms), range(outputs)):
                 pair = x[j * width : (j + 1) * width], own[m * width : (m + 1) * width]
-                angle = radians(factors.turns(*pair), _REAL)
+                angle = radians(method.turns(*pair), _REAL)
                 cos, sin = lax.cos(angle), lax.sin(angle)
                 for k in range(channels):
                     at, to = 2 * (j * channels + k), 2 * (m * channels + k)
@@ -92,8 +93,8 @@ def fourier_sum(c: Array, factors: Factors) -> Array:
     grouped = _padded(_padded(c, 1, groups * channels), 2, steps * terms)
     operands = {
         "c": grouped.reshape(batch, groups, channels, -1).swapaxes(2, 3),
-        "x": _padded(factors.x, 1, steps * terms),
-        "freq": _padded(factors.freq, 1, columns * outputs),
+        "x": _padded(x_rows, 1, steps * terms),
+        "freq": _padded(freq_rows, 1, columns * outputs),
     }
     result = jax.ShapeDtypeStruct((batch, groups, shares, columns * outputs, channels), c.dtype)
     blocks = math.ceil(threads / LANES)

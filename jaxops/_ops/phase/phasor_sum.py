@@ -139,7 +139,7 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tu
 
     value, *terms = sums(c, x, dfreq) if dfreq else [primitive.bind(*primals, **params)]
     if dx:
-        terms += sums(dc, dx, freq)
+        terms.extend(sums(dc, dx, freq))
     elif not is_zero(dc):
         terms.append(bind(primitive, dc, *parts, **params))
     return value, functools.reduce(operator.add, (term for term in terms if not is_zero(term)))
@@ -187,7 +187,8 @@ def _taylor(primitive: Primitive, primals: Any, series: Any, **params: Any) -> t
     def derivative(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
         return lambda t: jax.jvp(function, (t,), (jnp.ones_like(t),))[1]
 
-    function, terms = along_curve, []
+    function: Callable[[Array], Array] = along_curve
+    terms = []
     for k in range(1, len(series[0]) + 1):
         function = derivative(function)
         terms.append(function(jnp.zeros(())) / math.factorial(k))

@@ -17,13 +17,13 @@ from jaxops._core.partitioner import Labels, Shards
 from jaxops._core.primitive import Rule
 from jaxops._core.target import Target
 from jaxops._kernels.gpu import fourier_sum as gpu
-from jaxops._math.dot_turns import Factors, with_factors
+from jaxops._math.dot_turns import IN_FLOAT64, Parts, fits_float64, in_integers
 from jaxops._math.fourier_sum import Tiling, fourier_sum
 
 # A CPU's tile stays in its cache. There a fusion of float64 and float32 uses only half of each
 # vector for float32, and measured half as fast as two steps.
-_CPU = Tiling(terms=2**15, fused_channels=0, stores_turns=True)
-_ACCELERATOR = Tiling(terms=2**23, fused_channels=4, stores_turns=False)
+_CPU = Tiling(terms=2**15, fused_channels=0, stored=lax.optimization_barrier)
+_ACCELERATOR = Tiling(terms=2**23, fused_channels=4, stored=lambda x: x)
 
 _FEW_TERMS = 4096
 """A sum of fewer terms is not worth compiling in two ways."""
@@ -37,14 +37,14 @@ def result_shape(c: Any, *parts: Any) -> tuple:
 
 
 def _compute(
-    function: Callable[[Array, Factors], Array],
+    function: Callable[..., Array],
     target: Target,
     c: Array,
     *parts: Array,
     x_parts: int,
 ) -> Array:
     """Runs `function` with one axis for the batch, and one for the channels that share phases."""
-    *leading, frequencies = shape = result_shape(c, *parts)
+    *leading, _ = shape = result_shape(c, *parts)
     points, dimensions = parts[0].shape[-2:]
     if 0 in (*shape, points, dimensions):
         return jnp.broadcast_to(c.sum(-1, keepdims=True), shape)
@@ -53,17 +53,31 @@ def _compute(
     batch, channels = math.prod(own), math.prod(n for n, k in zip(leading, own) if k == 1)
     c = jnp.broadcast_to(c, (*leading, points)).transpose(order).reshape(batch, channels, points)
     flat = [jnp.broadcast_to(x, (*own, *x.shape[-2:])).reshape(batch, *x.shape[-2:]) for x in parts]
-    x, freq = flat[:x_parts], flat[x_parts:]
-
-    terms = batch * points * frequencies
-    try_float64 = target.fast_float64 and terms >= _FEW_TERMS
-    run = functools.partial(function, _nan_unless_finite(x, c))
-    sums = with_factors(run, x, freq, np.finfo(c.dtype).dtype, target.multiply, try_float64)
-    sums = _nan_unless_finite(freq, sums).reshape([shape[axis] for axis in order])
-    return sums.transpose(np.argsort(order))
+    sums = _by_best_method(function, target, c, flat[:x_parts], flat[x_parts:])
+    return sums.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
 
 
-def _nan_unless_finite(parts: Sequence[Array], values: Array) -> Array:
+def _by_best_method(
+    function: Callable[..., Array], target: Target, c: Array, x: Parts, freq: Parts
+) -> Array:
+    """Whether float64 is exact enough depends on the values, so the program chooses as it runs."""
+
+    def by_integers(**options: int) -> Array:
+        method = in_integers(x, freq, np.finfo(c.dtype).dtype, target.multiply, **options)
+        return _nan_unless_finite(freq, function(method, _nan_unless_finite(x, c), x, freq))
+
+    terms = c.shape[0] * c.shape[2] * freq[0].shape[1]
+    if not (target.fast_float64 and c.dtype == np.complex64 and terms >= _FEW_TERMS):
+        return by_integers()
+    # Integers are seldom needed here, and a loop over their products is quicker to compile.
+    return lax.cond(
+        fits_float64(x, freq),
+        functools.partial(function, IN_FLOAT64, c, x, freq),
+        functools.partial(by_integers, unrolled=1),
+    )
+
+
+def _nan_unless_finite(parts: Parts, values: Array) -> Array:
     """A fraction of a turn cannot be NaN, so the values that go with a factor stand in for it."""
     finite = functools.reduce(jnp.logical_and, (jnp.isfinite(x).all(-1) for x in parts))
     return jnp.where(finite[:, None], values, complex(np.nan, np.nan))
