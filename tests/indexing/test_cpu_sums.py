@@ -39,9 +39,13 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(wide(actual), expected, rtol=tolerance)
 
 
-def temporary_bytes(function, *specs, **options):
+def compiled(function, *specs, **options):
     specs = [jax.ShapeDtypeStruct(*spec) for spec in specs]
-    return jax.jit(function, **options).lower(*specs).compile().memory_analysis().temp_size_in_bytes
+    return jax.jit(function, **options).lower(*specs).compile()
+
+
+def temporary_bytes(function, *specs, **options):
+    return compiled(function, *specs, **options).memory_analysis().temp_size_in_bytes
 
 
 @pytest.mark.parametrize(
@@ -73,6 +77,49 @@ def test_crowded_and_even_rows_are_added_to_a_table(width, size, dtype):
     add = jax.jit(lambda *xs: jaxops.scatter_add(*xs, wrap_negative_indices=False))
     for ids in skewed(count, size), np.arange(count, dtype="i4") - 1:
         assert_close(add(table, ids, updates), wide(table) + sums(updates, ids, size))
+
+
+@pytest.mark.parametrize("width", [1, 40])
+def test_sorted_ids_do_not_drift_wherever_their_long_run_lies(width):
+    total = jax.jit(lambda x, ids: jaxops.segment_sum(x, ids, 5, indices_are_sorted=True))
+    terms = np.full((3000, width), 0.1, "f4")
+    for lengths in (0, 2999, 1, 0), (2700, 3, 297, 0), (9, 1, 200, 2790), (2937, 1, 62, 0):
+        ids = np.repeat(np.int32([-3, 0, 4, 7]), lengths)
+        assert_close(total(terms, ids), sums(terms, ids, 5))
+
+
+@pytest.mark.parametrize("size", [20_000, 10**6], ids=["dense", "sparse"])
+def test_a_long_sum_into_a_far_longer_table_does_not_drift(size):
+    table, terms = draw(size), np.full(3000, 0.1, "f4")
+    for ids in skewed(3000, size), np.arange(3000, dtype="i4") - 2:
+        total = jaxops.scatter_add(table, ids, terms, wrap_negative_indices=False)
+        assert_close(total, wide(table) + sums(terms, ids, size))
+
+
+@pytest.mark.parametrize("size", [700, 1500])
+def test_halves_that_may_each_have_a_row_to_themselves(size):
+    table, terms = draw((size, 200), "bfloat16"), draw((600, 200), "bfloat16", 1)
+    weights = draw(600, "bfloat16", 2)
+
+    @jax.jit
+    def both(ids):
+        added = jaxops.scatter_add(table, ids, terms, wrap_negative_indices=False)
+        options = {"weights": weights, "segment_ids": ids, "num_segments": size}
+        return added, jaxops.gather_reduce(terms, np.arange(600), **options)
+
+    apart = np.random.default_rng(0).permutation(size)[:600].astype("i4")
+    apart[[0, 7, 8, 599]] = -1, size, size, -1
+    for ids in apart, np.where(np.arange(600) == 598, apart[1], apart):
+        added, weighted = both(ids)
+        assert_close(added, wide(table) + sums(terms, ids, size))
+        assert_close(weighted, sums(wide(terms) * wide(weights)[:, None], ids, size))
+
+
+def test_sums_that_may_drift_need_nothing_beside_their_result():
+    def total(x, ids):
+        return jaxops.segment_sum(x, ids, 1000, deterministic=False)
+
+    assert temporary_bytes(total, ((10**5, 3), "f4"), ((10**5,), "i4")) < 1000
 
 
 @pytest.mark.parametrize("width", [1, 40])
@@ -127,6 +174,18 @@ def test_a_donated_table_is_not_copied(dtype):
     for_each_row = 4 * (compat.WIDENS_BFLOAT16 and dtype == jnp.bfloat16)
     needed = temporary_bytes(jaxops.scatter_add, *specs, donate_argnums=0)
     assert needed < 500_000 + for_each_row * rows
+
+
+def test_a_donated_table_is_not_copied_between_two_sums_and_nothing_is_sorted_ahead():
+    def twice(x, indices, updates):
+        return jaxops.scatter_add(jaxops.scatter_add(x, indices, updates), indices + 1, updates)
+
+    specs = ((2**20, 64), "f4"), ((256,), "i4"), ((256, 64), "f4")
+    program = compiled(twice, *specs, donate_argnums=0)
+    assert program.memory_analysis().temp_size_in_bytes < 10**6
+    rare, _, always = program.as_text().partition("\nENTRY")
+    assert " sort(" in rare
+    assert " sort(" not in always
 
 
 def test_messages_do_not_store_a_row_for_each_edge():

@@ -11,7 +11,7 @@ from jax import Array
 
 import jaxops
 from jaxops.bench.data import few, relative_error
-from jaxops.bench.indexing.task import Problem, Task, gradient_of, in_float32, sums
+from jaxops.bench.indexing.task import Problem, Task, gradient_of, in_float32, sums, without_drift
 from jaxops.bench.workload import torch_backward, torch_forward
 
 
@@ -47,6 +47,7 @@ def gather_gradient(p: Problem, axis: int = 0, as_written: bool = False) -> Task
         (*forward.operands, p.values(1, *_shape(p, p.count, axis))),
         gradient_of(forward.ours),
         {"float32 scatter-add": gradient_of(in_float32(take))}
+        | without_drift(p, take, gradient=True)
         | ({"as written": gradient_of(take)} if as_written else {}),
         {"index_select": torch_backward(lambda torch, x, i: x.index_select(axis, i), 1)}
         | ({} if axis else {"embedding": torch_backward(embedding, 1)}),
@@ -131,7 +132,8 @@ def take_along_axis_gradient(p: Problem) -> Task:
     return Task(
         (*take_along_axis(p).operands, p.values(1, p.width, p.count)),
         gradient_of(jaxops.take_along_axis),
-        {"float32 scatter-add": gradient_of(in_float32(_take_along))},
+        {"float32 scatter-add": gradient_of(in_float32(_take_along))}
+        | without_drift(p, _take_along, gradient=True),
         {"scatter_add_": in_torch},
         _line_sums,
         traffic=p.row_bytes(p.size + p.count) + 4 * p.width * p.count,

@@ -11,7 +11,7 @@ from jax import Array
 
 import jaxops
 from jaxops.bench.data import few, host, relative_error
-from jaxops.bench.indexing.task import Problem, Task, in_float32, sums
+from jaxops.bench.indexing.task import Problem, Task, in_float32, sums, without_drift
 from jaxops.bench.workload import TorchForm
 
 
@@ -65,7 +65,7 @@ def segment_sum(p: Problem) -> Task:
     return Task(
         _operands(p),
         _bound(jaxops.segment_sum, p),
-        _plain(jax.ops.segment_sum, p),
+        _plain(jax.ops.segment_sum, p) | without_drift(p, _bound(jax.ops.segment_sum, p)),
         {"index_add_": index_add} | _torch_segments(p, "sum"),
         lambda y, x, ids: relative_error(_columns(y), sums(_columns(x), ids, p.size)),
         traffic=p.row_bytes(p.count + p.size) + 4 * p.count,
@@ -114,7 +114,7 @@ def segment_softmax(p: Problem) -> Task:
     return Task(
         _operands(p),
         _bound(jaxops.segment_softmax, p),
-        _plain(plain, p),
+        _plain(plain, p) | without_drift(p, _bound(plain, p)),
         {"scatter_reduce_, index_add_": in_torch},
         error,
         traffic=p.row_bytes(2 * p.count),

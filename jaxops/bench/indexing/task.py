@@ -4,12 +4,16 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxops.bench import data
-from jaxops.bench.workload import TorchForm, backward
+from jaxops.bench.workload import TorchForm, backward, on_cpu
+
+WITHOUT_DRIFT = "float64"
+"""The name of the plain form whose long sums are as accurate as ours."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Task:
 
     Attributes:
         ours: ``ours(*operands, implementation=..., deterministic=...)``.
-        jax_forms: plain JAX, which sums in float32.
+        jax_forms: plain JAX, which sums in float32 unless its name says otherwise.
         error: ``error(result, *operands)``, measured on a sample against NumPy in float64.
         exact: whether the result must have no error at all.
     """
@@ -82,6 +86,21 @@ def gradient_of(function: Callable[..., Any], count: int = 1) -> Callable[..., A
 def in_float32(function: Callable[..., Array]) -> Callable[..., Array]:
     """The function on its first operand as float32, with the result rounded back."""
     return lambda x, *rest: function(x.astype(np.float32), *rest).astype(x.dtype)
+
+
+def without_drift(
+    p: Problem, function: Callable[..., Array], gradient: bool = False
+) -> dict[str, Callable[..., Any]]:
+    """For float32 on a CPU, the function on its first operand as float64, or its gradient."""
+
+    def widened(x: Array, *rest: Array) -> Array:
+        return function(x.astype(np.float64), *rest).astype(x.dtype)
+
+    def form(*operands: Array) -> Any:
+        with jax.enable_x64():
+            return (gradient_of(widened) if gradient else widened)(*operands)
+
+    return {WITHOUT_DRIFT: form} if on_cpu() and p.dtype == "float32" else {}
 
 
 def sums(lines: np.ndarray, indices: Any, size: int) -> np.ndarray:

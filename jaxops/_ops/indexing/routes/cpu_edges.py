@@ -16,7 +16,7 @@ from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import Lookup, position_dtype, to_positions
 from jaxops._math.reductions import is_tie, lowest
 from jaxops._ops.indexing.routes import cpu_sums
-from jaxops._ops.indexing.routes.cpu_sums import Part, Terms
+from jaxops._ops.indexing.routes.cpu_sums import Crowding, Part, Terms
 
 _UNROLLED = 32
 """A bag of up to this many rows is one expression, which XLA fuses and runs on every core."""
@@ -49,6 +49,7 @@ def reduce_edges(
     edges: tuple,
     table: tuple,
     dtype: np.dtype,
+    deterministic: bool,
 ) -> Array:
     """The "sum" or "max" for each row of `table`, as ``(rows, elements)``."""
     working, size = working_dtype(dtype), math.prod(table)
@@ -83,7 +84,8 @@ def reduce_edges(
         return functools.reduce(combine, map(term, range(edges[-1]))).astype(dtype)
     terms = Terms(read, math.prod(row))
     if is_sum:
-        return cpu_sums.summed(rows, size, terms, dtype, rows.size // math.prod(table[:-1]))
+        most = rows.size // math.prod(table[:-1]) if deterministic else 0
+        return cpu_sums.summed(rows, size, terms, dtype, Crowding(most))
     start = jnp.full((size, terms.width), identity)
     return cpu_sums.scatter(lax.scatter_max, terms, (start, rows))[0].astype(dtype)
 

@@ -17,14 +17,16 @@ from jaxops._core.compat import WIDENS_BFLOAT16
 from jaxops._core.target import Target
 from jaxops._math import staged_sums
 from jaxops._math.dtypes import working_dtype
-from jaxops._math.indexing import Extents, Lookup, table_rows
+from jaxops._math.indexing import Extents, Lookup, table_rows, to_positions
 from jaxops._math.words import bits
 
-_CHUNK_ELEMENTS = 2**17
-"""From 2**16 to 2**18 were about equally fast. At 2**14, the loop's own cost doubles the time."""
+_CHUNK_ELEMENTS = 2**15
+"""At 2**17, narrow rows took a fifth longer or more. At 2**13, gathers did before JAX 0.12."""
+_CACHED_ELEMENTS = 2**17
+"""A float32 table of this size stays in the cache."""
 _UNCOUNTED_WIDTH = 3
 """Up to this width, adding every term in float64 is faster than counting the terms."""
-_UNDEALT_WIDTH = 32
+_UNDEALT_WIDTH = 16
 """Up to this width, it is faster than dealing the terms of crowded rows out to slots."""
 _SLOT_ELEMENTS = 2**20
 """To bound memory, the slots take at most this many elements, or as many as the result."""
@@ -39,6 +41,24 @@ class Terms(NamedTuple):
     read: Callable[[Part], Array]
     width: int
     stored: str | None = None
+
+
+class Crowding(NamedTuple):
+    """What is known of the rows of the terms before the program runs.
+
+    Attributes:
+        most: the most terms that a row may have, or 0 if the caller allows drift.
+        grouped: whether the terms of a row are neighbours.
+    """
+
+    most: int
+    grouped: bool = False
+
+
+def may_drift(dtype: np.dtype, most: int) -> bool:
+    """Whether a running sum of this many terms could be too far off for a result of this dtype."""
+    is_float32 = jnp.issubdtype(dtype, jnp.inexact) and jnp.finfo(working_dtype(dtype)).bits == 32
+    return is_float32 and most >= 2 * staged_sums.slot_terms(dtype)
 
 
 def serves(target: Target, *shapes: tuple) -> bool:
@@ -109,14 +129,22 @@ def _widest(dtype: np.dtype) -> np.dtype:
     return np.promote_types(working_dtype(dtype), np.float64)
 
 
+def _is_inside(rows: Array, size: int) -> Array:
+    return (rows >= 0) & (rows < size)
+
+
 def _counts(rows: Array, size: int) -> Array:
     return Lookup(rows, size, 0, 0).add(jnp.ones_like(rows), rows.dtype)
 
 
 def may_be_crowded(lookup: Lookup, dtype: np.dtype) -> Array:
     """False only if no row has too many terms for a plain sum. It costs what the indices do."""
-    buckets = lookup.count | 1  # An odd number keeps strided indices apart.
-    own = jnp.where(lookup.positions < lookup.size, lookup.positions % buckets, buckets)
+    buckets, positions = lookup.count | 1, lookup.positions  # An odd number keeps strides apart.
+    own = jnp.where(
+        _is_inside(positions, lookup.size),
+        lax.rem(positions, positions.dtype.type(buckets)),
+        buckets,
+    )
     counts = lookup.scalars._replace(positions=own, size=buckets).add(jnp.ones_like(own), own.dtype)
     return counts.max() >= 2 * staged_sums.slot_terms(dtype)
 
@@ -125,66 +153,101 @@ def _by_slots(rows: Array, counts: Array, terms: Terms, share: int, working: np.
     """Deals the terms of crowded rows out to slots, `share` to each, and adds those in float64."""
     size, room = counts.size, rows.size // share
     slots = jnp.where(counts >= 2 * share, counts // share, 0)
-    ends = lax.cumsum(slots)
-    # Slots are numbered on from the rows. A row that is not crowded is its own one slot, and a
-    # dropped term's is beyond them all.
-    first = jnp.where(slots > 0, size + ends - slots, lax.iota(rows.dtype, size))
-    first = first.at[rows].get(mode="fill", fill_value=size + room, wrap_negative_indices=False)
-    choices = slots.at[rows].get(mode="clip", wrap_negative_indices=False).astype(np.uint64)
-    places = first + (staged_sums.scrambled(rows.shape) * choices >> 32).astype(rows.dtype)
+    starts = jnp.where(slots > 0, lax.cumsum(slots) - slots, room)
+    # Rows are numbered on from the slots. One that is not crowded is its own one slot.
+    every_row, lookup = lax.iota(rows.dtype, size), Lookup(rows, size, 0, 0)
+    first = lookup.take(jnp.where(slots > 0, starts, room + every_row))
+    dealt = staged_sums.scrambled(rows.shape) * lookup.take(slots).astype(np.uint64) >> 32
+    places = jnp.where(_is_inside(rows, size), first + dealt.astype(rows.dtype), -1)
+    # A crowded row has two slots or more, so half the number of its first is its own.
+    halves = Lookup(jnp.where(slots > 0, starts // 2, -1), room // 2, 0, 0)
+    half_of_slot = lax.cummax(Lookup(starts, room, 0, 0).add(starts // 2, rows.dtype))
+
+    def totals(table: Array) -> Array:
+        partial_sums = Terms(lambda part: part(table)[:room], terms.width)
+        return _added(partial_sums, _widest(working), (halves.size, half_of_slot))[0]
+
     if rows.size >= 4 * size:  # Copying the table out is then cheaper than a second scatter.
-        [both] = _added(terms, working, (size + room, places))
-        table, partial_sums = jnp.split(both, [size])
-    else:
-        table, partial_sums = _added(terms, working, (size, places), (room, places - size))
-
-    owners = jnp.searchsorted(ends, lax.iota(ends.dtype, room), side="right").astype(rows.dtype)
-    is_first = (owners != jnp.roll(owners, 1)).at[0].set(True)
-    leaders = lax.cummax(jnp.where(is_first, lax.iota(rows.dtype, room), 0))
-    [totals] = _added(_stored(partial_sums), _widest(working), (room, leaders))
-    return Lookup(jnp.where(is_first, owners, size), size, 0, 0).put(lax.scatter_add, table, totals)
+        [both] = _added(terms, working, (room + size, places))
+        return jnp.where(slots[:, None] > 0, halves.take(totals(both)).astype(working), both[room:])
+    in_slots, table = _added(terms, working, (room, places), (size, places - room))
+    owners = halves.put(lax.scatter_min, jnp.full(halves.size, size, rows.dtype), every_row)
+    return Lookup(owners, size, 0, 0).put(lax.scatter_add, table, totals(in_slots))
 
 
-def summed(
-    rows: Array, size: int, terms: Terms, dtype: np.dtype, most: int, base: Array | None = None
+def _finished(table: Array, base: Array | None, dtype: np.dtype) -> Array:
+    return (table if base is None else table + base.astype(table.dtype)).astype(dtype)
+
+
+def _in_table(
+    rows: Array, size: int, terms: Terms, dtype: np.dtype, crowding: Crowding, base: Array | None
 ) -> Array:
-    """The ``(size, width)`` sums of the terms, plus `base`, rounded once to `dtype`.
-
-    A term whose row is `size` is dropped. No row has more than `most` terms.
-    """
+    """`summed`, by scattering into a whole table."""
     working, count, share = working_dtype(dtype), rows.size, staged_sums.slot_terms(dtype)
 
-    def finish(table: Array) -> Array:
-        return (table if base is None else table + base.astype(table.dtype)).astype(dtype)
-
     def plain() -> Array:
-        return finish(*_added(terms, working, (size, rows)))
+        if base is not None and working == dtype:
+            return scatter(lax.scatter_add, terms, (base, rows))[0]
+        return _finished(*_added(terms, working, (size, rows)), base, dtype)
 
     def in_float64() -> Array:
-        return finish(*_added(terms, _widest(dtype), (size, rows)))
+        return _finished(*_added(terms, _widest(dtype), (size, rows)), base, dtype)
 
-    if working != dtype and size >= 2 * count and terms.width > _UNCOUNTED_WIDTH:
-        # A float32 table would be mostly zeros. Each row is summed at its first term's place.
-        places = lax.iota(rows.dtype, count)
-        lookup = Lookup(rows, size, 0, 0)
-        leaders = lookup.put(lax.scatter_min, jnp.full(size, count, rows.dtype), places)
-        own = jnp.where(rows < size, lookup.take(leaders), count)
-        sums = summed(own, count, terms, dtype if base is None else working, most)
-        table = Lookup(leaders, count, 0, 0).take(sums)
-        return finish(jnp.where(leaders[:, None] < count, table, 0))
-    if not jnp.issubdtype(dtype, jnp.inexact) or jnp.finfo(working).bits > 32 or most < 2 * share:
+    if not may_drift(dtype, crowding.most):
         return plain()
-    if terms.width <= _UNCOUNTED_WIDTH and count >= 2 * size:
+    if terms.width <= _UNCOUNTED_WIDTH and count >= 2 * size and not crowding.grouped:
         return in_float64()
-    counts = _counts(rows, size)
+    counts = _counts(rows, size) if not crowding.grouped else None
 
     def careful() -> Array:
         too_many_slots = count // share > max(size, _SLOT_ELEMENTS // terms.width)
         if terms.width <= _UNDEALT_WIDTH or too_many_slots:
             return in_float64()
-        return finish(_by_slots(rows, counts, terms, share, working))
+        own = _counts(rows, size) if counts is None else counts
+        return _finished(_by_slots(rows, own, terms, share, working), base, dtype)
 
+    if counts is None:  # A crowded stretch holds eight of these samples in a row.
+        samples = rows[:: share // 4]
+        early, late = samples[:-7], samples[7:]
+        return lax.cond(((early == late) & _is_inside(late, size)).any(), careful, plain)
     return lax.cond(counts.max() >= 2 * share, careful, plain)
+
+
+def summed(
+    rows: Array,
+    size: int,
+    terms: Terms,
+    dtype: np.dtype,
+    crowding: Crowding,
+    base: Array | None = None,
+) -> Array:
+    """The ``(size, width)`` sums of the terms, plus `base`, rounded once to `dtype`.
+
+    A term whose row is outside the table is dropped.
+    """
+    working, count = working_dtype(dtype), rows.size
+    is_large = terms.width > _UNCOUNTED_WIDTH and size * terms.width > _CACHED_ELEMENTS
+    if working == dtype or count >= 2 * size or not is_large:
+        return _in_table(rows, size, terms, dtype, crowding, base)
+
+    # With so few terms, a float32 table costs more than the sums. So each row finds its first term.
+    places, lookup = lax.iota(rows.dtype, count), Lookup(rows, size, 0, 0)
+    firsts = lookup.put(lax.scatter_min, jnp.full(size, count, rows.dtype), places)
+    own = jnp.where(_is_inside(rows, size), lookup.take(firsts), count)
+
+    def from_firsts(read: Callable[[Part], Array]) -> Array:
+        table = read(Lookup(firsts, count, 0, 0).take)
+        table = table if base is None else table.astype(working)
+        return _finished(jnp.where(firsts[:, None] < count, table, 0), base, dtype)
+
+    def shared() -> Array:
+        if size < 2 * count:
+            return _in_table(rows, size, terms, dtype, crowding, base)
+        # The table would be mostly zeros, so each row is summed at its first term's place.
+        sums = _in_table(own, count, terms, dtype if base is None else working, crowding, None)
+        return from_firsts(lambda part: part(sums))
+
+    return lax.cond((own < places).any(), shared, lambda: from_firsts(terms.read))
 
 
 def _by_members(positions: Array, size: int, updates: Array, dtype: np.dtype) -> Array:
@@ -206,7 +269,7 @@ def _by_members(positions: Array, size: int, updates: Array, dtype: np.dtype) ->
 
 
 def scatter_add(
-    lookup: Lookup, dtype: np.dtype, updates: Array, base: Array | None = None
+    lookup: Lookup, dtype: np.dtype, crowding: Crowding, updates: Array, base: Array | None = None
 ) -> Array:
     """`summed`, for the updates and the table of any `Lookup`."""
     shape = lookup.table_shape(updates.shape)
@@ -217,12 +280,14 @@ def scatter_add(
 
     terms = _stored(as_rows(updates, count))
     base = None if base is None else as_rows(base, size)
-    is_narrow = terms.width <= _UNCOUNTED_WIDTH and count >= 2 * staged_sums.slot_terms(dtype)
-    if batch > 1 and is_narrow and size * terms.width <= _CHUNK_ELEMENTS:
+    positions = lookup.positions
+    if batch > 1:  # A position outside one member's table must not reach another's.
+        positions = to_positions(positions, size, "fill", wrap_negative=False)
+    is_narrow = terms.width <= _UNCOUNTED_WIDTH and may_drift(dtype, crowding.most)
+    if batch > 1 and is_narrow and size * terms.width <= _CACHED_ELEMENTS:
         members = as_rows(updates, count).reshape(batch, count, terms.width)
-        table = _by_members(lookup.positions.reshape(batch, count), size, members, dtype)
-        table = (table if base is None else table + base.astype(table.dtype)).astype(dtype)
+        table = _by_members(positions.reshape(batch, count), size, members, dtype)
+        table = _finished(table, base, dtype)
     else:
-        rows = table_rows(lookup.positions, extents)
-        table = summed(rows, batch * size, terms, dtype, count, base)
+        table = summed(table_rows(positions, extents), batch * size, terms, dtype, crowding, base)
     return table.reshape(batch, size, outer, inner).swapaxes(1, 2).reshape(shape)

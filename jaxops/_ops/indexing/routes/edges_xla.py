@@ -192,13 +192,14 @@ def _reduce_on_cpu(
     batch_dims: int,
     table: tuple,
     dtype: np.dtype,
+    deterministic: bool,
     weighting: str = "none",
     **_: Any,
 ) -> Array:
     shape = (*table, *x.shape[batch_dims + 1 :])
     edges = _edges_shape(x, sources, targets, rest, table, weighting)
     return cpu_edges.reduce_edges(
-        reduction, x, sources, targets, rest, weighting, edges, table, dtype
+        reduction, x, sources, targets, rest, weighting, edges, table, dtype, deterministic
     ).reshape(shape)
 
 

@@ -11,9 +11,9 @@ from jaxops._core.lowering import Kernel, Routes
 from jaxops._core.target import Target
 from jaxops._kernels.tpu import scatter_add as tpu
 from jaxops._math.dtypes import working_dtype
-from jaxops._math.indexing import Extents, table_shape
+from jaxops._math.indexing import Extents, Lookup, table_shape
 from jaxops._math.reductions import REDUCTIONS
-from jaxops._ops.indexing.routes import gpu_sums, xla_sums
+from jaxops._ops.indexing.routes import cpu_sums, gpu_sums, xla_sums
 from jaxops._ops.indexing.routes.gather import for_kernel, in_lax, lookup_of
 from jaxops._ops.indexing.routes.xla_sums import Promises
 from jaxops._ops.indexing.sharding import slices as sharding
@@ -40,10 +40,24 @@ def _table(
     return shape, Extents.of(shape, indices.shape, axis, batch_dims)
 
 
+def _drops_as_given(*, mode: str, wrap_negative_indices: bool = True, **_: Any) -> bool:
+    """Whether an index is its own position, and is dropped if that is outside the table."""
+    return mode == "fill" and not wrap_negative_indices
+
+
+def _lookup(target: Target, updates: Array, indices: Array, **params: Any) -> Lookup:
+    """A CPU's scatter fuses with nothing, so there segment ids are spared a pass of their own."""
+    lookup = lookup_of(indices, **params)
+    is_spared = _drops_as_given(**params) and indices.dtype == lookup.positions.dtype
+    if is_spared and cpu_sums.serves(target, updates.shape, (lookup.size,)):
+        return lookup._replace(positions=indices)
+    return lookup
+
+
 def _sum_xla(
     target: Target, updates: Array, indices: Array, *base: Array, dtype: Any = None, **params: Any
 ) -> Array:
-    dtype, lookup = np.dtype(dtype or updates.dtype), lookup_of(indices, **params)
+    dtype, lookup = np.dtype(dtype or updates.dtype), _lookup(target, updates, indices, **params)
     return xla_sums.summer(target, lookup, updates.shape, dtype, _promises(**params))(
         updates, *base
     )
@@ -62,7 +76,7 @@ def _on_gpu(
         return [jnp.zeros(shape, dtype) for _ in REDUCTIONS[reduction].identity(dtype)]
     loadable, resolve = for_kernel(indices, **params)
     # The kernels drop any number outside the table, so segment ids need no pass of their own.
-    as_given = params["mode"] == "fill" and not params.get("wrap_negative_indices", True)
+    as_given = _drops_as_given(**params)
     grouped = _promises(**params).grouped
     tables = gpu_sums.reduced(
         reduction, updates, loadable, None if as_given else resolve, extents, dtype, grouped, base
@@ -142,13 +156,18 @@ SCATTER_ADD = Routes(
 def _softmax_in_steps(
     summed: Callable[..., Array], target: Target, data: Array, indices: Array, **params: Any
 ) -> list[Array]:
-    lookup, data = lookup_of(indices, **params), data.astype(working_dtype(data.dtype))
+    lookup, data = _lookup(target, data, indices, **params), data.astype(working_dtype(data.dtype))
     largest = xla_sums.extreme(target, lookup, data, "max", _promises(**params))
     if 0 in largest.shape:
         return [largest, largest]
     clipped = {name: value for name, value in params.items() if name != "size"} | {"mode": "clip"}
+    on_cpu = target.platform == "cpu"
+    if on_cpu:  # A segment that is all -inf then sums to 0 without a mask, which is slow there.
+        largest = jnp.maximum(largest, jnp.finfo(data.dtype).min)
     # The softmax's own numerator is this very expression, so XLA computes it only once.
     terms = jnp.exp(data - in_lax(largest, indices, None, **clipped))
+    if on_cpu:
+        return [largest, summed(target, terms, indices, **params)]
     return [largest, jnp.where(largest == -np.inf, 0, summed(target, terms, indices, **params))]
 
 
@@ -157,7 +176,7 @@ def _reduce_xla(
 ) -> list[Array]:
     if reduction == "softmax":
         return _softmax_in_steps(_sum_xla, target, data, indices, **params)
-    lookup = lookup_of(indices, **params)
+    lookup = _lookup(target, data, indices, **params)
     return [xla_sums.extreme(target, lookup, data, reduction, _promises(**params))]
 
 

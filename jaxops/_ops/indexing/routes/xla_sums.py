@@ -125,30 +125,39 @@ def _is_sparse(target: Target, extents: Extents) -> bool:
     return size >= 4 * count and size * outer * width >= 256 * count
 
 
-def _sparse_on_cpu(
-    lookup: Lookup, dtype: np.dtype, updates: Array, base: Array | None = None
+def _on_cpu(
+    lookup: Lookup,
+    dtype: np.dtype,
+    crowding: cpu_sums.Crowding,
+    is_sparse: bool,
+    updates: Array,
+    base: Array | None = None,
 ) -> Array:
-    """Adds a few updates to a large table, with no pass over `base` where XLA allows that."""
-    if compat.WIDENS_BFLOAT16 and dtype == jnp.bfloat16:
-        return cpu_sums.scatter_add(lookup, dtype, updates, base)
-    base = jnp.zeros(lookup.table_shape(updates.shape), dtype) if base is None else base
-    if dtype != working_dtype(dtype):
-        slots, owners = _compacted(lookup)
-        sums = cpu_sums.scatter_add(slots, dtype, updates, owners.take(base))
-        return owners.put(lax.scatter, base, sums, unique_indices=True)
+    """Sums on one CPU device. Few updates cost no pass over `base`, where XLA allows that."""
+    shape, is_rounded = lookup.table_shape(updates.shape), dtype != working_dtype(dtype)
+    is_widened = compat.WIDENS_BFLOAT16 and dtype == jnp.bfloat16
+    if (is_widened or not is_sparse) if is_rounded else lookup.size < 4 * lookup.count:
+        return cpu_sums.scatter_add(lookup, dtype, crowding, updates, base)
 
-    def merged() -> tuple[Array, Array]:
+    def careful(lookup: Lookup, table: Array) -> Array:
+        if not is_sparse:
+            return cpu_sums.scatter_add(lookup, dtype, crowding, updates, table)
         slots, owners = _compacted(lookup)
-        sums = slots.add(updates, np.promote_types(dtype, np.float64)).astype(dtype)
-        return owners.positions.reshape(lookup.positions.shape), sums.reshape(updates.shape)
+        sums = cpu_sums.scatter_add(slots, dtype, crowding, updates, owners.take(table))
+        return owners.put(lax.scatter, table, sums, unique_indices=True)
 
-    # The table stays outside the branches, where XLA could copy it.
-    positions, terms = lax.cond(
-        cpu_sums.may_be_crowded(lookup, dtype),
-        merged,
-        lambda: (lookup.positions, updates.astype(dtype)),
-    )
-    return lookup._replace(positions=positions).put(lax.scatter_add, base, terms)
+    base = jnp.zeros(shape, dtype) if base is None else base
+    if is_rounded:
+        return careful(lookup, base)
+
+    def only_if(condition: Array) -> Lookup:
+        return lookup._replace(positions=jnp.where(condition, lookup.positions, lookup.size))
+
+    # This loop runs at most once. Around a `lax.cond`, XLA would sometimes copy the table. The
+    # body's positions depend on its state, or XLA would sort them ahead of the loop.
+    is_crowded = cpu_sums.may_be_crowded(lookup, dtype)
+    state = is_crowded, only_if(~is_crowded).put(lax.scatter_add, base, updates)
+    return lax.while_loop(lambda s: s[0], lambda s: (False, careful(only_if(s[0]), s[1])), state)[1]
 
 
 def summer(
@@ -178,15 +187,20 @@ def summer(
     if lookup.size == 1:
         return lambda updates, base=None: finish(_one_row(lookup, updates), base)
     short = extents.is_static and lookup.count < 2 * staged_sums.slot_terms(dtype)
-    if dtype == working_dtype(dtype) and (
-        not promises.deterministic if uses_atomics(target) else short
-    ):
+    on_one_cpu = cpu_sums.serves(target, extents)
+    if on_one_cpu:
+        most = lookup.count if promises.deterministic else 0
+        is_plain = not cpu_sums.may_drift(dtype, most)
+    elif uses_atomics(target):
+        is_plain = not promises.deterministic
+    else:
+        is_plain = short or (target.platform == "cpu" and not promises.deterministic)
+    if is_plain and dtype == working_dtype(dtype):
         return in_place
     is_sparse = _is_sparse(target, extents)
-    if cpu_sums.serves(target, extents):
-        if is_sparse:
-            return functools.partial(_sparse_on_cpu, lookup, dtype)
-        return functools.partial(cpu_sums.scatter_add, lookup, dtype)
+    if on_one_cpu:
+        crowding = cpu_sums.Crowding(most, promises.grouped)
+        return functools.partial(_on_cpu, lookup, dtype, crowding, is_sparse)
     if not is_sparse:
         dense = _careful(target, lookup, extents, dtype, promises)
         return lambda updates, base=None: finish(dense(updates), base)
