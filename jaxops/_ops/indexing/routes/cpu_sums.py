@@ -20,10 +20,10 @@ from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import Extents, Lookup, table_rows, to_positions
 from jaxops._math.words import bits
 
-_CHUNK_ELEMENTS = 2**15
-"""At 2**17, narrow rows took a fifth longer or more. At 2**13, gathers did before JAX 0.12."""
 _CACHED_ELEMENTS = 2**17
-"""A float32 table of this size stays in the cache."""
+"""This many stay in the cache. With a quarter, JAX 0.10 gathers and scatters 40% slower."""
+_CHUNK_ELEMENTS = 2**15
+"""Other loops are faster with this many: the sums of narrow rows by a fifth, products by more."""
 _UNCOUNTED_WIDTH = 3
 """Up to this width, adding every term in float64 is faster than counting the terms."""
 _UNDEALT_WIDTH = 16
@@ -79,13 +79,15 @@ def _stored(rows: Array) -> Terms:
     return Terms(reader(rows), rows.shape[1], rows.dtype.name)
 
 
-def for_chunks(count: int, width: int, step: Callable[..., Any], carry: Any) -> Any:
+def for_chunks(
+    count: int, width: int, step: Callable[..., Any], carry: Any, elements: int = _CHUNK_ELEMENTS
+) -> Any:
     """Runs ``step(part, first, repeated, carry)`` on equal chunks of `count` rows.
 
     A chunk starts at the row `first`, and its first `repeated` rows were in the one before. That
     is None if no chunks overlap.
     """
-    length = math.ceil(count / math.ceil(count * width / _CHUNK_ELEMENTS))
+    length = math.ceil(count / math.ceil(count * width / elements))
     if length == count:
         return step(lambda x: x, 0, None, carry)
 
@@ -116,7 +118,8 @@ def scatter(
 
     if terms.stored == tables[0].dtype.name:
         return step(lambda x: x, 0, None, tables)
-    return for_chunks(rows[0].size, terms.width, step, tables)
+    elements = _CHUNK_ELEMENTS if terms.stored else _CACHED_ELEMENTS
+    return for_chunks(rows[0].size, terms.width, step, tables, elements)
 
 
 def _added(terms: Terms, dtype: np.dtype, *goals: tuple[int, Array]) -> list[Array]:
@@ -164,7 +167,7 @@ def _by_slots(rows: Array, counts: Array, terms: Terms, share: int, working: np.
     half_of_slot = lax.cummax(Lookup(starts, room, 0, 0).add(starts // 2, rows.dtype))
 
     def totals(table: Array) -> Array:
-        partial_sums = Terms(lambda part: part(table)[:room], terms.width)
+        partial_sums = Terms(lambda part: part(table)[:room], terms.width, working.name)
         return _added(partial_sums, _widest(working), (halves.size, half_of_slot))[0]
 
     if rows.size >= 4 * size:  # Copying the table out is then cheaper than a second scatter.

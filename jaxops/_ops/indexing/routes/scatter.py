@@ -157,16 +157,15 @@ def _softmax_in_steps(
     summed: Callable[..., Array], target: Target, data: Array, indices: Array, **params: Any
 ) -> list[Array]:
     lookup, data = _lookup(target, data, indices, **params), data.astype(working_dtype(data.dtype))
-    largest = xla_sums.extreme(target, lookup, data, "max", _promises(**params))
+    # From a finite start, a segment that is all -inf sums to 0 with no mask, which slows a CPU.
+    start = jnp.finfo(data.dtype).min if target.platform == "cpu" else None
+    largest = xla_sums.extreme(target, lookup, data, "max", _promises(**params), start)
     if 0 in largest.shape:
         return [largest, largest]
     clipped = {name: value for name, value in params.items() if name != "size"} | {"mode": "clip"}
-    on_cpu = target.platform == "cpu"
-    if on_cpu:  # A segment that is all -inf then sums to 0 without a mask, which is slow there.
-        largest = jnp.maximum(largest, jnp.finfo(data.dtype).min)
     # The softmax's own numerator is this very expression, so XLA computes it only once.
     terms = jnp.exp(data - in_lax(largest, indices, None, **clipped))
-    if on_cpu:
+    if start is not None:
         return [largest, summed(target, terms, indices, **params)]
     return [largest, jnp.where(largest == -np.inf, 0, summed(target, terms, indices, **params))]
 

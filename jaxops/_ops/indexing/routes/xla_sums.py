@@ -216,20 +216,26 @@ def summer(
 
 
 def extreme(
-    target: Target, lookup: Lookup, rows: Array, reduction: str, promises: Promises
+    target: Target,
+    lookup: Lookup,
+    rows: Array,
+    reduction: str,
+    promises: Promises,
+    start: Any = None,
 ) -> Array:
-    """The table of the "max" or "min" of the rows at each position."""
+    """The table of the "max" or "min" of the rows at each position, and of `start` if given."""
     scatter, identity = (
         (lax.scatter_max, lowest) if reduction == "max" else (lax.scatter_min, highest)
     )
-    table = jnp.full(lookup.table_shape(rows.shape), identity(rows.dtype))
+    start = identity(rows.dtype) if start is None else start
+    table = jnp.full(lookup.table_shape(rows.shape), start)
     if 0 in table.shape or 0 in rows.shape:
         return table
     # Among floats, the order of atomics could decide the sign of a zero, or which NaN survives.
     # And a collective may not pass a NaN on.
     unordered = uses_atomics(target) and promises.deterministic and lookup.size != 1
     as_keys = jnp.issubdtype(rows.dtype, jnp.floating) and (unordered or target.partitioned)
-    empty = jnp.asarray(identity(rows.dtype))
+    empty = jnp.asarray(start)
     terms, table, empty = (to_key(x, reduction) if as_keys else x for x in (rows, table, empty))
     if lookup.size == 1:
         kept = jnp.where(lookup.spread(lookup.positions == 0, rows.shape), terms, empty)
