@@ -1,36 +1,168 @@
-"""Pairs of floats, which carry a float64 into a program that has x64 off."""
+"""Pairs of floats, which carry most of a float64 through a program that has x64 off."""
 
 import dataclasses
 import functools
-from typing import Any
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._core.operands import check_real, operand
+from jaxops._core.elementwise import broadcast_like
+from jaxops._core.operands import align_ranks, check_real, operand
+from jaxops._core.primitive import bind
+from jaxops._math.pairs import joined
+from jaxops._ops.phase.split_primitives import split_arithmetic_p, split_sum_p
+
+
+def _operator(symbol: str, reflected: bool = False) -> Callable[["Split", Any], "Split"]:
+    def method(self: "Split", other: Any) -> "Split":
+        op, (left, right) = f"Split {symbol}", (other, self) if reflected else (self, other)
+        a, b = _keep_bits(op, "the left operand", left), _keep_bits(op, "the right operand", right)
+        return _binary(symbol, a, b)
+
+    return method
+
+
+def _refused(symbol: str) -> Callable[..., NoReturn]:
+    def method(*_: Any) -> NoReturn:
+        raise TypeError(
+            f"Split does not support {symbol}. It has +, -, *, /, sqrt, sum and cumsum. For "
+            "anything else, round it first with .astype(jnp.float32)."
+        )
+
+    return method
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Split:
-    """A number as the sum of two float32 arrays, which hold 48 bits of it. `split` makes one.
+    """An array of numbers as the sum of two float32 arrays. `split` makes one.
+
+    It has ``+``, ``-``, ``*`` and ``/``, with Splits, arrays and numbers on either side, and can be
+    negated and indexed. Each operation keeps at least 44 bits, for magnitudes from ``2**-80`` to
+    ``2**120``. A Python or NumPy float64 operand keeps its extra bits. Infinities and NaN behave as
+    they do in floats. With x64 on nothing changes: a float64 operand is split, and so is the result.
+
+    `jax.numpy` does not take a Split: `astype` rounds it to an array, and `np.asarray` gives
+    float64. It has no comparisons, so ``==`` tells whether two Splits are the same object.
+
+    Derivatives are float32. Each leaf gets the whole gradient, so an optimiser that updates a Split
+    takes a double step, and the step in `high` is rounded. Fit a float32 offset to a fixed Split
+    instead, as the example does.
 
     Keep it out of a cast of a model to 16 bits. The ops refuse a Split that went through one.
 
     Attributes:
         high: the number, rounded.
-        low: what that rounding lost.
+        low: what that rounding lost. Any two leaves with the right sum will do as an operand.
+
+    Examples:
+        >>> print(f"{np.asarray(1 / split(3.0) + 1000):.10f}")
+        1000.3333333333
+        >>> distance = split(0.05)
+        >>> def loss(offset):
+        ...     return ((distance + offset - 0.0500000001) * 1e10).astype(jnp.float32) ** 2
+        >>> print(f"{loss(0.0):.3f} {jax.grad(loss)(0.0):.3g}")
+        1.000 -2e+10
     """
 
     high: Array
     low: Array
 
+    __array_ufunc__ = None  # A NumPy array on the left of an operator then defers to the Split.
+
+    __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
+
+    __lt__ = __le__ = __gt__ = __ge__ = _refused("comparisons")
+    __pow__ = __rpow__ = _refused("**")
+    __mod__ = __rmod__ = _refused("%")
+    __floordiv__ = __rfloordiv__ = _refused("//")
+    __matmul__ = __rmatmul__ = _refused("@")
+    __abs__ = _refused("abs")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the array."""
+        return jnp.broadcast_shapes(np.shape(self.high), np.shape(self.low))
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("Split: a scalar has no length.")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True  # As any object is, whatever its length.
+
+    def __iter__(self) -> Iterator["Split"]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> "Split":
+        return jax.tree.map(lambda x: x[index], _uniform("Split[]", self))
+
+    def __neg__(self) -> "Split":
+        return jax.tree.map(lax.neg, _uniform("-Split", self))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        check_not_narrowed("np.asarray", "the operand", self)
+        if copy is False:
+            raise ValueError("Split: a float64 array cannot be made of it without a copy.")
+        high, low = (np.asarray(x, np.float64) for x in (self.high, self.low))
+        return np.asarray(joined(high, low), dtype)  # type: ignore[arg-type]
+
+    def reshape(self, *shape: Any, **options: Any) -> "Split":
+        """The same numbers in another shape. It takes what `jax.Array.reshape` takes."""
+        return jax.tree.map(lambda x: x.reshape(*shape, **options), _uniform("Split.reshape", self))
+
+    def astype(self, dtype: DTypeLike) -> Array:
+        """The numbers as an ordinary array, rounded to a float or complex `dtype`."""
+        if not jnp.issubdtype(dtype, jnp.inexact):
+            raise TypeError(f"Split.astype: dtype must be float or complex; got {np.dtype(dtype)}.")
+        wide = jnp.finfo(jax.dtypes.canonicalize_dtype(dtype)).bits == 64
+        leaves = jax.tree.leaves(_uniform("Split.astype", self))
+        return joined(*(x.astype(np.float64) if wide else x for x in leaves)).astype(dtype)
+
+    def sqrt(self) -> "Split":
+        """The square root."""
+        return _arithmetic("Split.sqrt", "sqrt", _uniform("Split.sqrt", self))
+
+    def sum(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> "Split":
+        """The sum over an axis, several or all, within ``2**-44`` of the sum of the magnitudes."""
+        axes = _axes("Split.sum", range(self.ndim) if axis is None else axis, self.ndim)
+        sums = _summed(_uniform("Split.sum", self), axes, False)
+        return jax.tree.map(lambda x: lax.expand_dims(x, axes), sums) if keepdims else sums
+
+    def cumsum(self, axis: int | None = None) -> "Split":
+        """The running sum along an axis, or of the flattened array. Each is as accurate as `sum`.
+
+        Examples:
+            The phase of an oscillator, in two chunks:
+
+            >>> first = split(jnp.full(3, 440.0)).cumsum()
+            >>> second = first[-1] + split(jnp.full(2, 441.0)).cumsum()
+            >>> print(np.asarray(second))
+            [1761. 2202.]
+        """
+        if axis is None:
+            return self.reshape(-1).cumsum(0)
+        axes = _axes("Split.cumsum", [axis], self.ndim)
+        return _summed(_uniform("Split.cumsum", self), axes, True)
+
 
 def split(a: ArrayLike | Split) -> Split:
-    """`a` as a high and a low float32: a pytree that `phasor` takes as either operand.
+    """`a` as a high and a low float32: a `Split`, which `phasor` takes as either operand.
 
     With x64 off, JAX rounds a float64 argument of a jitted function to float32. Split it first,
     outside the function, and its extra bits survive.
@@ -85,7 +217,60 @@ def _split(a: Array) -> Split:
         return Split((a - low).astype(np.float32), low.astype(np.float32))
     if a.dtype.itemsize < 8:
         return Split(a.astype(np.float32), jnp.zeros_like(a, np.float32))
-    a = a.astype(np.float64)
-    high = lax.reduce_precision(a, 8, 23)  # XLA may skip a conversion to float32 and back.
-    low = jnp.where(jnp.isfinite(high), a - high, 0)
-    return Split(high.astype(np.float32), lax.stop_gradient(low).astype(np.float32))
+    return Split(*split_arithmetic_p.bind(a.astype(np.float64), operation="split"))
+
+
+def _keep_bits(op: str, name: str, value: Any) -> Any:
+    """An operand in a form that `jax.jit` will not round: a real array, or a Split of float32."""
+    if isinstance(value, Split):
+        check_not_narrowed(op, name, value)
+        leaves = value.high, value.low
+        if all(getattr(x, "dtype", None) == np.dtype(np.float32) for x in leaves):
+            return Split(*(operand(op, name, x) for x in leaves))
+        return _binary("+", *(_keep_bits(op, name, x) for x in leaves))
+    value = operand(op, name, value)
+    if not isinstance(value, Array) and np.asarray(value).dtype.itemsize >= 8:
+        return split_on_host(op, name, value)
+    check_real(op, name, np.asarray(value) if isinstance(value, bool) else value)
+    return value
+
+
+def _uniform(op: str, pair: Split) -> Split:
+    """The same numbers, with leaves that are float32 JAX arrays of one shape and sharding."""
+    leaves = list(map(jnp.asarray, jax.tree.leaves(_keep_bits(op, "the operand", pair))))
+    if jax.typeof(leaves[0]) == jax.typeof(leaves[1]):
+        return Split(*leaves)
+    like = jax.make_jaxpr(lax.add)(*align_ranks(op, leaves)).out_avals[0]
+    return Split(*(broadcast_like(x, like) for x in leaves))
+
+
+def _axes(op: str, axis: Any, ndim: int) -> tuple[int, ...]:
+    """The axes, in order and counted from the first."""
+    given = list(axis) if isinstance(axis, Sequence) else [axis]
+    try:
+        axes = sorted(
+            {operator.index(a) % ndim for a in given if -ndim <= operator.index(a) < ndim}
+        )
+    except TypeError:
+        raise TypeError(f"{op}: an axis must be a static integer; got {given}.") from None
+    if len(axes) != len(given):
+        raise ValueError(f"{op}: the axes must differ and lie in [{-ndim}, {ndim}); got {given}.")
+    return tuple(axes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _arithmetic(op: str, operation: str, *numbers: Split) -> Split:
+    leaves = align_ranks(op, list(map(jnp.asarray, jax.tree.leaves(numbers))))
+    return Split(*bind(split_arithmetic_p, *leaves, operation=operation))
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _binary(symbol: str, a: Array | Split, b: Array | Split) -> Split:
+    a, b = (x if isinstance(x, Split) else _split(jnp.asarray(x)) for x in (a, b))
+    operation = {"+": "add", "-": "add", "*": "multiply", "/": "divide"}[symbol]
+    return _arithmetic(f"Split {symbol}", operation, a, -b if symbol == "-" else b)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _summed(pair: Split, axes: tuple[int, ...], running: bool) -> Split:
+    return Split(*bind(split_sum_p, pair.high, pair.low, axes=axes, running=running))

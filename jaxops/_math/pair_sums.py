@@ -1,0 +1,104 @@
+"""Sums and running sums along an axis, of terms that are a float64 array or a normalised `Pair`.
+
+The sums are trees, so that their errors grow with the logarithm of the number of terms.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, export, lax
+
+from jaxops._math.pairs import Pair, accumulate
+
+Terms = TypeVar("Terms", Array, Pair)
+
+# Each result adds up to _BLOCK terms to the sum of the blocks before its own. A larger block means
+# more additions, and a smaller one more sums in memory. On a CPU, 4 and 16 were no faster.
+_BLOCK = 8
+# An array of up to this many terms stays in a cache, so passes over it cost less than more code.
+_FEW = 2**14
+
+
+def _add(a: Terms, b: Terms) -> Terms:
+    return accumulate(a, b) if isinstance(a, Pair) else a + b
+
+
+def _shape(terms: Terms) -> tuple:
+    return jax.tree.leaves(terms)[0].shape
+
+
+def _padded(terms: Terms, axis: int, before: Any, after: Any) -> Terms:
+    """The terms with zeros at each end. A negative count removes terms."""
+    widths = [(before, after, 0) if d == axis else (0, 0, 0) for d in range(len(_shape(terms)))]
+    return jax.tree.map(lambda x: lax.pad(x, x.dtype.type(0), widths), terms)
+
+
+def _sliced(terms: Terms, axis: int, start: Any, stop: Any) -> Terms:
+    return jax.tree.map(lambda x: lax.slice_in_dim(x, start, stop, axis=axis), terms)
+
+
+def _kept(where: Array, terms: Terms) -> Terms:
+    return jax.tree.map(lambda x: jnp.where(where, x, 0), terms)
+
+
+def _places(terms: Terms, axis: int) -> Array:
+    """The index along `axis`, in a shape that broadcasts with the terms."""
+    shape = [n if d == axis else 1 for d, n in enumerate(_shape(terms))]
+    return lax.broadcasted_iota(np.int32, shape, axis)
+
+
+def _by_doubling(terms: Pair, axis: int) -> Pair:
+    """The running sum, in one pass for each bit of the length, which may be symbolic."""
+    length = _shape(terms)[axis]
+
+    def step(state: tuple[Array, Pair]) -> tuple[Array, Pair]:
+        reach, sums = state
+        earlier = jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, length - reach, length, axis),
+            _padded(sums, axis, length, 0),
+        )
+        return 2 * reach, accumulate(earlier, sums)
+
+    return lax.while_loop(lambda state: state[0] < length, step, (np.int32(1), terms))[1]
+
+
+def running_sum(terms: Terms, axis: int, store: Callable[[Any], Any]) -> Terms:
+    """The running sum. It reads the terms twice, and stores only the sums of blocks of them.
+
+    The last step is elementwise, so it can fuse with what uses the result. `store` is applied to it.
+    """
+    shape = _shape(terms)
+    length, size = shape[axis], functools.reduce(lambda a, b: a * b, shape)
+    few = not export.is_symbolic_dim(size) and size <= _FEW
+    if export.is_symbolic_dim(length) or length == 1 or few:
+        return _by_doubling(terms, axis) if isinstance(terms, Pair) else lax.cumsum(terms, axis)
+
+    def reshaped(terms: Terms, *lengths: int) -> Terms:
+        return jax.tree.map(lambda x: x.reshape(*shape[:axis], *lengths, *shape[axis + 1 :]), terms)
+
+    width = min(_BLOCK, length)
+    count = -(-length // width)
+    blocks = reshaped(_padded(terms, axis, 0, count * width - length), count, width)
+    columns = [_sliced(blocks, axis + 1, k, k + 1) for k in range(width)]
+    # Without the barriers, XLA may compute the sums of the blocks again for each use.
+    totals = lax.optimization_barrier(reshaped(functools.reduce(_add, columns), count))
+    before = lax.optimization_barrier(running_sum(_padded(totals, axis, 1, -1), axis, store))
+    places = _places(blocks, axis + 1)
+    within = functools.reduce(_add, (_kept(places >= k, x) for k, x in enumerate(columns)))
+    sums = store(_add(reshaped(before, count, 1), within))
+    return _sliced(reshaped(sums, count * width), axis, 0, length)
+
+
+def total(terms: Pair, axis: int) -> Pair:
+    """The sum, with `axis` left at length 1. XLA's own would add a long row of pairs in order."""
+    length = _shape(terms)[axis]
+    if export.is_symbolic_dim(length) or length == 0:
+        return _sliced(_by_doubling(_padded(terms, axis, 1, 0), axis), axis, length, length + 1)
+    while length > 1:
+        terms, length = _padded(terms, axis, 0, length % 2), -(-length // 2)
+        terms = accumulate(*(_sliced(terms, axis, k, k + length) for k in (0, length)))
+    return terms
