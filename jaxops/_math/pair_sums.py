@@ -4,6 +4,7 @@ The sums are trees, so that their errors grow with the logarithm of the number o
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ Terms = TypeVar("Terms", Array, Pair)
 # Each result adds up to _BLOCK terms to the sum of the blocks before its own. A larger block means
 # more additions, and a smaller one more sums in memory. On a CPU, 4 and 16 were no faster.
 _BLOCK = 8
-# An array of up to this many terms stays in a cache, so passes over it cost less than more code.
+# So few terms stay in a cache. They take a method with more passes, which compiles sooner.
 _FEW = 2**14
 
 
@@ -51,6 +52,14 @@ def _places(terms: Terms, axis: int) -> Array:
     return lax.broadcasted_iota(np.int32, shape, axis)
 
 
+def _are_many(terms: Terms, axis: int) -> bool:
+    """Whether to shorten the axis before summing along it, which needs a static length."""
+    length, size = _shape(terms)[axis], math.prod(_shape(terms))
+    if export.is_symbolic_dim(length) or length <= 1:
+        return False
+    return export.is_symbolic_dim(size) or size > _FEW
+
+
 def _by_doubling(terms: Pair, axis: int) -> Pair:
     """The running sum, in one pass for each bit of the length, which may be symbolic."""
     length = _shape(terms)[axis]
@@ -61,20 +70,19 @@ def _by_doubling(terms: Pair, axis: int) -> Pair:
             lambda x: lax.dynamic_slice_in_dim(x, length - reach, length, axis),
             _padded(sums, axis, length, 0),
         )
-        return 2 * reach, accumulate(earlier, sums)
+        return reach + jnp.minimum(reach, length - reach), accumulate(earlier, sums)
 
-    return lax.while_loop(lambda state: state[0] < length, step, (np.int32(1), terms))[1]
+    return lax.while_loop(lambda state: state[0] < length, step, (jnp.int32(1), terms))[1]
 
 
 def running_sum(terms: Terms, axis: int, store: Callable[[Any], Any]) -> Terms:
-    """The running sum. It reads the terms twice, and stores only the sums of blocks of them.
+    """The running sum. It reads the terms twice, and needs memory only for the sums of blocks.
 
-    The last step is elementwise, so it can fuse with what uses the result. `store` is applied to it.
+    The last step is elementwise, so it can fuse with what uses the result. `store` is applied to
+    the terms and to the result, for a caller who would rather have them in memory.
     """
-    shape = _shape(terms)
-    length, size = shape[axis], functools.reduce(lambda a, b: a * b, shape)
-    few = not export.is_symbolic_dim(size) and size <= _FEW
-    if export.is_symbolic_dim(length) or length == 1 or few:
+    shape, length = _shape(terms), _shape(terms)[axis]
+    if not _are_many(terms, axis):
         return _by_doubling(terms, axis) if isinstance(terms, Pair) else lax.cumsum(terms, axis)
 
     def reshaped(terms: Terms, *lengths: int) -> Terms:
@@ -82,7 +90,7 @@ def running_sum(terms: Terms, axis: int, store: Callable[[Any], Any]) -> Terms:
 
     width = min(_BLOCK, length)
     count = -(-length // width)
-    blocks = reshaped(_padded(terms, axis, 0, count * width - length), count, width)
+    blocks = reshaped(store(_padded(terms, axis, 0, count * width - length)), count, width)
     columns = [_sliced(blocks, axis + 1, k, k + 1) for k in range(width)]
     # Without the barriers, XLA may compute the sums of the blocks again for each use.
     totals = lax.optimization_barrier(reshaped(functools.reduce(_add, columns), count))
@@ -96,9 +104,9 @@ def running_sum(terms: Terms, axis: int, store: Callable[[Any], Any]) -> Terms:
 def total(terms: Pair, axis: int) -> Pair:
     """The sum, with `axis` left at length 1. XLA's own would add a long row of pairs in order."""
     length = _shape(terms)[axis]
-    if export.is_symbolic_dim(length) or length == 0:
+    if not _are_many(terms, axis):
         return _sliced(_by_doubling(_padded(terms, axis, 1, 0), axis), axis, length, length + 1)
-    while length > 1:
-        terms, length = _padded(terms, axis, 0, length % 2), -(-length // 2)
-        terms = accumulate(*(_sliced(terms, axis, k, k + length) for k in (0, length)))
-    return terms
+    terms, half = _padded(terms, axis, 0, length % 2), -(-length // 2)
+    terms = accumulate(*(_sliced(terms, axis, start, start + half) for start in (0, half)))
+    # Fused with one another, the steps would take long to compile.
+    return terms if half == 1 else total(lax.optimization_barrier(terms), axis)

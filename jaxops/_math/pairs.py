@@ -17,7 +17,7 @@ from jaxops._math.words import bits, from_bits
 
 # Below _TINY, some error terms would be subnormal, and be flushed to zero. Times _SCALE they are
 # normal for numbers down to 2**-80, and no operand or result can overflow.
-_TINY, _SCALE = np.float32(2**-50), np.float32(2**40)
+_TINY, _SCALE = 2.0**-50, 2.0**40
 
 
 class Pair(NamedTuple):
@@ -47,7 +47,7 @@ def joined(high: Array, low: Array) -> Array:
 
 def to_float64(high: Array, low: Array) -> Array:
     """The number that two float32 stand for."""
-    return joined(high.astype(np.float64), low.astype(np.float64))
+    return joined(*(_rounded(x).astype(np.float64) for x in (high, low)))
 
 
 def from_float64(x: Array) -> Pair:
@@ -141,7 +141,7 @@ def _scaled(function: Callable[[Pair], Pair], degree: float, a: Pair, plain: Arr
     def times(pair: Pair, factor: float) -> Pair:
         return Pair(*(_rounded(x * jnp.where(tiny, np.float32(factor), 1)) for x in pair))
 
-    return _as_floats_do(times(function(times(a, float(_SCALE))), _SCALE**-degree), plain)
+    return _as_floats_do(times(function(times(a, _SCALE)), _SCALE**-degree), plain)
 
 
 def add(a: Pair, b: Pair) -> Pair:

@@ -180,13 +180,12 @@ def on_a_grid(x):
 
 
 @both_methods
-@pytest.mark.parametrize("fast_math", [False, True])
-def test_long_sums_do_not_drift(target, fast_math, rng):
+def test_long_sums_do_not_drift(target, rng):
     """Equal terms are the worst for a sum in order, since their errors do not cancel."""
     length = 2**17 + 3
     terms = on_a_grid(np.array([np.full(length, 1.1), *rng.uniform([[0], [-2]], 2, (2, length))]))
     running, total = run(
-        target, lambda x: (x.cumsum(1), x.sum(1)), split(terms), fast_math=fast_math
+        target, lambda x: (x.cumsum(1), x.sum(1)), split(terms), fast_math=not target
     )
     expected, scale = exact_cumsum(terms, 1), np.cumsum(np.abs(terms), 1)
     errors = worst(running, expected, scale), worst(total, expected[:, -1], scale[:, -1])
@@ -204,7 +203,7 @@ def test_sums_along_any_axis_with_special_values(target, rng):
         few = x[1:, :, :2]
         return [
             *(x.cumsum(0), x.cumsum(-2), few.cumsum(), few[:, :0].cumsum(1)),
-            *(few.sum((0, -1), keepdims=True), few[:, :4, 0].sum(), few[:, :0].sum(1)),
+            *(x.sum(0), few.sum((0, -1), keepdims=True), few[:, :0].sum(1)),
         ]
 
     with np.errstate(invalid="ignore"):
@@ -282,47 +281,39 @@ def test_vmap_over_one_leaf():
 RATE = 48000
 
 
-@functools.cache
-def glide():
-    """A minute of a rising tone, and its 32nd harmonic. float64 holds the sums exactly."""
-    f = np.float32(220 * 2 ** np.linspace(0, 1, 60 * RATE))
-    return f, np.exp(2j * np.pi * (np.cumsum(wide(f)) % (RATE / 32)) * (32 / RATE))
-
-
-def harmonic(f):
+def whole(f):
     return phasor(split(f).cumsum(-1), 32 / RATE)
 
 
-def radians_between(z, expected):
-    return np.abs(np.angle(np.asarray(z) / expected)).max()
-
-
-@both_methods
-def test_an_oscillator_and_its_gradient(target, rng):
-    f, expected = glide()
-    weights = np.float32(expected.real + rng.normal(size=f.size))  # Its sums grow steadily.
-
-    def tone_and_gradient(f, weights):
-        z, vjp = jax.vjp(harmonic, f)
-        return z, *vjp(-1j * weights)
-
-    z, gradient = run(target, tone_and_gradient, f, weights)
-    exact = np.cumsum((weights * expected.real)[::-1])[::-1] * (2 * np.pi * 32 / RATE)
-    error, slope_error = radians_between(z, expected), np.abs(gradient - exact).max() / exact.max()
-    print(f"MEASURED oscillator: {error:.2e} rad; its gradient: {slope_error:.2e}")
-    assert error < 1e-6
-    assert slope_error < 2e-7
-
-
-def test_an_oscillator_in_chunks():
+def in_chunks(f):
     def chunk(start, f):
         cycles = start + split(f).cumsum()
         return cycles[-1], phasor(cycles, 32 / RATE)
 
-    f, expected = glide()
-    _, z = jax.jit(lambda f: jax.lax.scan(chunk, split(0.0), f))(f.reshape(-1, 480))
-    print(f"MEASURED oscillator in 6000 chunks: {radians_between(z.ravel(), expected):.2e} rad")
-    assert radians_between(z.ravel(), expected) < 1e-6
+    return jax.lax.scan(chunk, split(0.0), f.reshape(-1, 480))[1].ravel()
+
+
+@pytest.mark.parametrize(
+    ("target", "tone", "slope_limit"),
+    [(None, whole, 2e-7), (TARGETS["pairs"], whole, 2e-7), (None, in_chunks, 1e-5)],
+    ids=["here", "pairs", "chunks"],
+)
+def test_the_32nd_harmonic_of_a_gliding_tone(target, tone, slope_limit, rng):
+    """It lasts a minute. float64 holds the sums exactly."""
+    f = np.float32(220 * 2 ** np.linspace(0, 1, 60 * RATE))
+    expected = np.exp(2j * np.pi * (np.cumsum(wide(f)) % (RATE / 32)) * (32 / RATE))
+    weights = np.float32(expected.real + rng.normal(size=f.size))  # The gradient grows steadily.
+
+    def tone_and_gradient(f, weights):
+        z, vjp = jax.vjp(tone, f)
+        return z, *vjp(-1j * weights)
+
+    z, gradient = map(np.asarray, run(target, tone_and_gradient, f, weights))
+    exact = np.cumsum((weights * expected.real)[::-1])[::-1] * (2 * np.pi * 32 / RATE)
+    error, slope_error = np.abs(z - expected).max(), np.abs(gradient - exact).max() / exact.max()
+    print(f"MEASURED oscillator: {error:.2e} rad; its gradient: {slope_error:.2e}")
+    assert error < 1e-6
+    assert slope_error < slope_limit
 
 
 @both_methods

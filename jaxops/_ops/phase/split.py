@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -46,7 +47,7 @@ class Split:
     It has ``+``, ``-``, ``*`` and ``/``, with Splits, arrays and numbers on either side, and can be
     negated and indexed. Each operation keeps at least 44 bits, for magnitudes from ``2**-80`` to
     ``2**120``. A Python or NumPy float64 operand keeps its extra bits. Infinities and NaN behave as
-    they do in floats. With x64 on nothing changes: a float64 operand is split, and so is the result.
+    they do in floats. With x64 on, a float64 operand is split, and the result is still a Split.
 
     `jax.numpy` does not take a Split: `astype` rounds it to an array, and `np.asarray` gives
     float64. It has no comparisons, so ``==`` tells whether two Splits are the same object.
@@ -117,6 +118,9 @@ class Split:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         check_not_narrowed("np.asarray", "the operand", self)
+        # `jnp.asarray` converts an unknown type through NumPy, and would then round it to float32.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("jax."):
+            raise TypeError("Split is not a JAX array. Round it first with .astype(jnp.float32).")
         if copy is False:
             raise ValueError("Split: a float64 array cannot be made of it without a copy.")
         high, low = (np.asarray(x, np.float64) for x in (self.high, self.low))

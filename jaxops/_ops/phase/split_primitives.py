@@ -135,8 +135,12 @@ def _stored(x: Any) -> Any:
 
 def _sum_xla(target: Target, *leaves: Array, axes: tuple[int, ...], running: bool) -> pairs.Pair:
     high, low = leaves if len(leaves) == 2 else (*leaves, jnp.zeros_like(*leaves))
-    # Fused with the last step of a running sum, `phasor` took a CPU four times as long.
+    # On a CPU, an oscillator and its gradient took over four times as long if `phasor` was fused
+    # with either end of the running sum.
     store = _stored if target.platform == "cpu" else lambda x: x
+    if running and target.platform != "cpu":
+        # Each term has many uses, and should be computed once. A `low` of zeros needs no memory.
+        high = lax.optimization_barrier(high)
     if target.fast_float64:
         terms = target.pin(pairs.to_float64(high, low))
         sums = pair_sums.running_sum(terms, axes[0], store) if running else terms.sum(axes)
