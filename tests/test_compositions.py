@@ -118,7 +118,7 @@ def precision(case, program, plain):
     ):
         if re.search(rf"\b({pattern})\[", text):
             return float(jnp.finfo(dtype).eps)
-    return case.float64_tolerance
+    return float(np.finfo("f4").eps) if case.float32_derivatives else case.float64_tolerance
 
 
 def compare_values(rng, case, program, args, plain):

@@ -25,3 +25,6 @@ def hlo_sharding(sharding: Any) -> Any:
 
 WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
 """Whether XLA on a CPU converts a whole bfloat16 array to float32 to scatter into it or loop."""
+
+CPU_FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 11)
+"""Whether XLA on a CPU removes `lax.optimization_barrier` before it forms its fusions."""

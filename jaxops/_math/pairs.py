@@ -3,9 +3,11 @@
 It recovers the rounding error of each step, which works only if each step is rounded as it is
 written. Every compiler would undo that: XLA cancels the constants of ``(x + c) - c``, a product and
 a sum become a fused multiply-add, and fast math regroups. So every step passes through `_rounded`.
+
+An error term below 2**-126 may be flushed to zero. That costs a number near 2**-80 about one bit,
+and smaller numbers more.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,10 +16,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._math.words import bits, from_bits
-
-# Below _TINY, some error terms would be subnormal, and be flushed to zero. Times _SCALE they are
-# normal for numbers down to 2**-80, and no operand or result can overflow.
-_TINY, _SCALE = 2.0**-50, 2.0**40
 
 
 class Pair(NamedTuple):
@@ -119,29 +117,10 @@ def _solved(function: Callable[[Pair], Pair], value: Pair, guess: Array, slope: 
     return x
 
 
-def _quotient(a: Pair, b: Pair) -> Pair:
-    return _solved(functools.partial(_product, b), a, a.high / b.high, b.high)
-
-
-def _root(a: Pair) -> Pair:
-    guess = lax.sqrt(a.high)
-    return _solved(lambda x: _product(x, x), a, guess, 2 * guess)
-
-
 def _as_floats_do(result: Pair, plain: Array) -> Pair:
     """`result`, but a zero, an infinity or a NaN comes from the same operation in float32."""
     usual = lax.is_finite(result.high) & (result.high != 0)
     return Pair(jnp.where(usual, result.high, plain), jnp.where(usual, result.low, 0))
-
-
-def _scaled(function: Callable[[Pair], Pair], degree: float, a: Pair, plain: Array) -> Pair:
-    """``function(a)``, which is proportional to ``a**degree`` and is about `plain`."""
-    tiny = jnp.minimum(abs(a.high), abs(plain)) < _TINY
-
-    def times(pair: Pair, factor: float) -> Pair:
-        return Pair(*(_rounded(x * jnp.where(tiny, np.float32(factor), 1)) for x in pair))
-
-    return _as_floats_do(times(function(times(a, _SCALE)), _SCALE**-degree), plain)
 
 
 def add(a: Pair, b: Pair) -> Pair:
@@ -151,14 +130,16 @@ def add(a: Pair, b: Pair) -> Pair:
 
 def multiply(a: Pair, b: Pair) -> Pair:
     """``a * b``."""
-    return _scaled(lambda a: _product(a, b), 1, a, a.high * b.high)
+    return _as_floats_do(_product(a, b), a.high * b.high)
 
 
 def divide(a: Pair, b: Pair) -> Pair:
     """``a / b``."""
-    return _scaled(lambda a: _quotient(a, b), 1, a, a.high / b.high)
+    plain = a.high / b.high
+    return _as_floats_do(_solved(lambda x: _product(x, b), a, plain, b.high), plain)
 
 
 def sqrt(a: Pair) -> Pair:
     """The square root of `a`."""
-    return _scaled(_root, 0.5, a, lax.sqrt(a.high))
+    plain = lax.sqrt(a.high)
+    return _as_floats_do(_solved(lambda x: _product(x, x), a, plain, 2 * plain), plain)

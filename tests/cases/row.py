@@ -50,6 +50,7 @@ class Case:
         tpu_kernels: False if it has kernels only for a GPU, and so refuses "pallas" on a TPU.
         all_finite: False if a step on the way may hold an infinity, such as an empty maximum.
         float64_tolerance: the error that is allowed with float64 operands.
+        float32_derivatives: whether its derivatives have only float32's precision even then.
     """
 
     name: str
@@ -67,6 +68,7 @@ class Case:
     tpu_kernels: bool = True
     all_finite: bool = True
     float64_tolerance: float = 1e-14
+    float32_derivatives: bool = False
 
     def variations(self, args):
         """Each of these operands with its `Vary`."""

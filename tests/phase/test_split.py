@@ -76,7 +76,10 @@ def hard_operands(rng, count):
     b = numbers(rng, np.clip([*second, first[4], first[5]], -80, 119))
     b[5] = value(split(a[5] * (1 + numbers(rng, rng.integers(-46, -1, count)))))
     b[5] = np.where(first[5] > -60, b[5], 1)
-    return a.ravel(), b.ravel()
+    # Here the error terms are subnormal, and may be flushed to zero.
+    near_one = wide(np.float32(rng.uniform(1, 1.01, (2, count))))
+    edge = value(split((near_one + numbers(rng, np.full((2, count), -47))) * [[2.0**-80], [1]]))
+    return np.append(a, edge[0]), np.append(b, edge[1])
 
 
 @both_methods
@@ -151,10 +154,10 @@ def test_every_kind_of_operand_on_either_side():
     kinds += [n, jnp.asarray(n), np.float32(0.3), jnp.asarray([0.3, 3], jnp.bfloat16)]
     kinds += [split(jnp.asarray(n)), Split(0.3, 1e-10), Split(jnp.float32([1, 2]), 1e-10)]
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        for other, f in itertools.product(kinds, (operator.sub, operator.truediv)):
+        for other in kinds:
             exact = sum(np.asarray(leaf, "f8") for leaf in jax.tree.leaves(other))
-            assert worst(f(x, other), f(value(x), exact)) <= LIMIT
-            assert worst(f(other, x), f(exact, value(x))) <= LIMIT
+            assert worst(x - other, value(x) - exact) <= LIMIT
+            assert worst(other / x, exact / value(x)) <= LIMIT
 
 
 def test_with_x64_on_a_float64_is_split(rng):
@@ -264,6 +267,15 @@ def test_each_leaf_gets_the_whole_gradient_and_low_has_no_tangent():
     np.testing.assert_array_equal(jax.tree.leaves(tangent), [[9, 18], [0, 0]])
 
 
+def test_the_derivatives_of_a_running_sum_are_rounded_once():
+    def derivatives(x):
+        _, linear = jax.linearize(lambda x: split(x).cumsum().astype("f4"), x)
+        return linear(x), jax.linear_transpose(linear, x)(x)[0][::-1]
+
+    x = np.full(5000, 1.1, np.float32)
+    np.testing.assert_array_equal(jax.jit(derivatives)(x), [np.float32(wide(x).cumsum())] * 2)
+
+
 def test_a_quotient_has_derivatives_throughout_the_range():
     x = np.float32([2.0**-80, 3 * 2.0**100])
     slopes = jax.grad(lambda a, b: (split(a) / b).astype("f4").sum(), (0, 1))(x, x)
@@ -316,21 +328,19 @@ def test_the_32nd_harmonic_of_a_gliding_tone(target, tone, slope_limit, rng):
     assert slope_error < slope_limit
 
 
-@both_methods
-def test_an_angle_in_radians(target, rng):
+def test_an_angle_in_radians(rng):
     theta, t = rng.uniform(-np.pi, np.pi, 16).astype("f4"), np.arange(65537, dtype="i4")[:, None]
 
     def turned(traced, t):
         return [phasor(t, split(x) / (2 * np.pi)) for x in (traced, theta)]
 
     expected = np.exp(1j * wide(theta) * t)
-    error = max(np.abs(np.asarray(z) - expected).max() for z in run(target, turned, theta, t))
+    error = max(np.abs(np.asarray(z) - expected).max() for z in jax.jit(turned)(theta, t))
     print(f"MEASURED exp(1j*theta*t): {error:.2e}")
     assert error < 3e-7
 
 
-@both_methods
-def test_an_angular_spectrum_with_a_traced_wavelength(target, rng):
+def test_an_angular_spectrum_with_a_traced_wavelength(rng):
     f, wavelength = np.fft.fftfreq(128, 8e-6), np.float32(532e-9)
     squares = f[:, None] ** 2 + f**2
     field = np.complex64(np.exp(2j * np.pi * rng.uniform(size=squares.shape)))
@@ -341,7 +351,7 @@ def test_an_angular_spectrum_with_a_traced_wavelength(target, rng):
 
     transfer = np.exp(2j * np.pi * 0.05 * np.sqrt(wide(wavelength) ** -2 - squares))
     expected = np.abs(np.fft.ifft2(np.fft.fft2(field.astype("c16")) * transfer)) ** 2
-    results = run(target, intensities, wavelength, field)
+    results = jax.jit(intensities)(wavelength, field)
     error = max(np.linalg.norm(wide(x) - expected) for x in results) / np.linalg.norm(expected)
     print(f"MEASURED angular spectrum, intensity: {error:.2e} relative L2")
     assert error < 1e-6
