@@ -51,6 +51,7 @@ class Case:
         float64_kernels: False if it refuses "pallas" for 64-bit operands.
         all_finite: False if a step on the way may hold an infinity, such as an empty maximum.
         float64_tolerance: the error that is allowed with float64 operands.
+        float32_derivatives: whether its derivatives have only float32's precision even then.
     """
 
     name: str
@@ -69,6 +70,7 @@ class Case:
     float64_kernels: bool = True
     all_finite: bool = True
     float64_tolerance: float = 1e-14
+    float32_derivatives: bool = False
 
     def variations(self, args):
         """Each of these operands with its `Vary`."""
