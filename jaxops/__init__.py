@@ -21,6 +21,7 @@ from jaxops._ops.indexing.segments import (
 from jaxops._ops.neg import neg, neg_p
 from jaxops._ops.phase.phasor import phasor, phasor_p
 from jaxops._ops.phase.polar import polar, polar_p
+from jaxops._ops.phase.rotate import rotate, rotate_p
 from jaxops._ops.phase.split import Split, split
 from jaxops._ops.phase.to_polar import abs2, to_polar, to_polar_p
 from jaxops._vendor.plan import Plan, Status, StatusCode, plan, validate
@@ -49,6 +50,8 @@ __all__ = [
     "plan",
     "polar",
     "polar_p",
+    "rotate",
+    "rotate_p",
     "scatter_add",
     "scatter_add_p",
     "segment_max",

@@ -51,7 +51,7 @@ def check_whole_mesh(case, rng, mesh):
         for leaf in jax.tree.leaves(value):
             assert leaf.sharding.is_equivalent_to(NamedSharding(mesh, in_specs[0]), leaf.ndim)
         # A local op needs a collective only for the gradient of an operand that all devices hold.
-        shared = any(args[1 + i].dtype.kind == "f" for i in case.whole)
+        shared = any(args[1 + i].dtype.kind in "fc" for i in case.whole)
         kinds = {kind for kind, _ in collectives(function, *placed)}
         assert kinds == ({"all-reduce"} if shared or not is_local(case) else set())
     return placed, gradients

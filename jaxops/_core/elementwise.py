@@ -21,7 +21,9 @@ from jaxops._core.partitioner import Shards
 from jaxops._core.primitive import Rule, bind, define, is_zero, of_operands
 
 
-def _batch(primitive: Primitive, operands: Sequence[Array], dims: Any, **params: Any) -> Any:
+def batch_elementwise(
+    primitive: Primitive, operands: Sequence[Array], dims: Any, **params: Any
+) -> Any:
     rank = max(jnp.ndim(x) - (dim is not None) for x, dim in zip(operands, dims))
 
     def leading(x: Array, dim: int | None) -> Array:
@@ -61,7 +63,7 @@ def _at_joint_shape(definition: Rule, *operands: Array, **params: Any) -> Any:
     return jax.tree.map(lambda x: broadcast_like(x, like), definition(*operands, **params))
 
 
-def _summed_to_operands(transpose: Rule, cotangent: Any, *operands: Any, **params: Any) -> Any:
+def summed_to_operands(transpose: Rule, cotangent: Any, *operands: Any, **params: Any) -> Any:
     """Runs a transpose rule, and sums each cotangent over the axes that its operand lacks."""
 
     def summed(full: Any, operand: Any) -> Any:
@@ -129,8 +131,8 @@ def define_elementwise(
         Routes(op, xla, _per_shard, kernels or {}),
         result=result,
         jvp=jvp or derived_jvp,
-        batch=_batch,
+        batch=batch_elementwise,
         taylor=taylor or derived_taylor,
-        transpose=transpose and functools.partial(_summed_to_operands, transpose),
+        transpose=transpose and functools.partial(summed_to_operands, transpose),
         multiple_results=multiple_results,
     )

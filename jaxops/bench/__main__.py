@@ -16,12 +16,12 @@ from typing import Any
 
 import jax
 
-from jaxops.bench import accuracy, elementwise_cases, polar_cases, report, timing, tpu
+from jaxops.bench import accuracy, elementwise_cases, polar_cases, report, rotary_cases, timing, tpu
 from jaxops.bench.indexing import cases as indexing_cases
 from jaxops.bench.indexing import sweep
 from jaxops.bench.workload import on_cpu
 
-CASES = polar_cases.CASES | elementwise_cases.CASES | indexing_cases.CASES
+CASES = polar_cases.CASES | rotary_cases.CASES | elementwise_cases.CASES | indexing_cases.CASES
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 import pytest
 
-from cases import elementwise, indexing
+from cases import elementwise, indexing, rotations
 from cases.row import Case as Case
 from cases.row import Vary as Vary
 from cases.row import draw as draw
 from cases.row import draw_like, widen
 
-OPS = [*elementwise.ROWS, *indexing.ROWS]
+OPS = [*elementwise.ROWS, *rotations.ROWS, *indexing.ROWS]
 
 
 def on_routes(*routes):
