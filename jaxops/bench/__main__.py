@@ -20,8 +20,10 @@ from jaxops.bench import (
     accuracy,
     elementwise_cases,
     fourier_cases,
+    oscillator_cases,
     polar_cases,
     report,
+    rotary_cases,
     timing,
     tpu,
 )
@@ -29,7 +31,14 @@ from jaxops.bench.indexing import cases as indexing_cases
 from jaxops.bench.indexing import sweep
 from jaxops.bench.workload import on_cpu
 
-CASES = polar_cases.CASES | elementwise_cases.CASES | fourier_cases.CASES | indexing_cases.CASES
+CASES = (
+    polar_cases.CASES
+    | elementwise_cases.CASES
+    | rotary_cases.CASES
+    | oscillator_cases.CASES
+    | fourier_cases.CASES
+    | indexing_cases.CASES
+)
 
 
 def _parser() -> argparse.ArgumentParser:
