@@ -94,8 +94,8 @@ def _members(x: Array, pairs: str) -> Sequence[Array]:
     return [lax.slice_in_dim(x, min(k, x.shape[-1]), None, 2, axis=-1) for k in (0, 1)]
 
 
-def _product(a: Array, b: Array, cos: Array, sin: Array, dtype: np.dtype) -> list[Array]:
-    a, b = a.astype(cos.dtype), b.astype(cos.dtype)
+def _product(members: Sequence[Array], cos: Array, sin: Array, dtype: np.dtype) -> list[Array]:
+    a, b = (x.astype(cos.dtype) for x in members)
     return [(a * cos - b * sin).astype(dtype), (a * sin + b * cos).astype(dtype)]
 
 
@@ -103,7 +103,7 @@ def _adjacent_in_words(x: Array, cos: Array, sin: Array) -> Array:
     """Reads and writes each pair of 16-bit floats as one uint32."""
     words = lax.bitcast_convert_type(x.reshape(*x.shape[:-1], cos.shape[-1], 2), np.uint32)
     a, b = (lax.bitcast_convert_type(w.astype(np.uint16), x.dtype) for w in (words, words >> 16))
-    low, high = (bits(y).astype(np.uint32) for y in _product(a, b, cos, sin, x.dtype))
+    low, high = (bits(y).astype(np.uint32) for y in _product((a, b), cos, sin, x.dtype))
     return lax.bitcast_convert_type(low | (high << 16), x.dtype)
 
 
@@ -120,7 +120,7 @@ def _xla(target: Target, x: Array, z: Array, *, pairs: str, dtype: np.dtype) -> 
     if target.platform == "cpu" and z.shape[:-1] != x.shape[:-1]:
         cos, sin = computed_once(cos), computed_once(sin)  # Not once for each head.
     if pairs == "halves":
-        return jnp.concatenate(_product(*_members(x, pairs), cos, sin, dtype), axis=-1)
+        return jnp.concatenate(_product(_members(x, pairs), cos, sin, dtype), axis=-1)
     on_gpu = target.platform in ("cuda", "rocm")
     if on_gpu and x.dtype == dtype and dtype.itemsize == 2:
         turned = _adjacent_in_words(x, cos, sin)
@@ -128,7 +128,7 @@ def _xla(target: Target, x: Array, z: Array, *, pairs: str, dtype: np.dtype) -> 
         # On a CPU this takes half the time of the next form in float32, and twice it in bfloat16.
         turned = _adjacent_by_columns(x, cos, sin, dtype)
     else:
-        turned = jnp.stack(_product(*_members(x, pairs), cos, sin, dtype), axis=-1)
+        turned = jnp.stack(_product(_members(x, pairs), cos, sin, dtype), axis=-1)
     return turned.reshape(*turned.shape[:-2], x.shape[-1])
 
 

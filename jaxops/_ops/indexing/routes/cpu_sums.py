@@ -191,10 +191,10 @@ def _in_table(
     def plain() -> Array:
         if base is not None and working == dtype:
             return scatter(lax.scatter_add, terms, (base, rows))[0]
-        return _finished(*_added(terms, working, (size, rows)), base, dtype)
+        return _finished(_added(terms, working, (size, rows))[0], base, dtype)
 
     def in_float64() -> Array:
-        return _finished(*_added(terms, _widest(dtype), (size, rows)), base, dtype)
+        return _finished(_added(terms, _widest(dtype), (size, rows))[0], base, dtype)
 
     if not may_drift(dtype, crowding.most):
         return plain()

@@ -156,8 +156,12 @@ def _on_cpu(
     # This loop runs at most once. Around a `lax.cond`, XLA would sometimes copy the table. The
     # body's positions depend on its state, or XLA would sort them ahead of the loop.
     is_crowded = cpu_sums.may_be_crowded(lookup, dtype)
-    state = is_crowded, only_if(~is_crowded).put(lax.scatter_add, base, updates)
-    return lax.while_loop(lambda s: s[0], lambda s: (False, careful(only_if(s[0]), s[1])), state)[1]
+    table = only_if(~is_crowded).put(lax.scatter_add, base, updates)
+
+    def body(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jnp.array(False), careful(only_if(state[0]), state[1])
+
+    return lax.while_loop(lambda state: state[0], body, (is_crowded, table))[1]
 
 
 def summer(
