@@ -75,9 +75,9 @@ def exp_errors(rng):
 
 
 def sincos_errors(rng):
-    for function in sincos.of_small, sincos.of_any, sincos_float64.of_any:
-        t = angles(rng, small=function is sincos.of_small)
-        with jax.enable_x64(function is sincos_float64.of_any):
+    for function in sincos.of_any, sincos_float64.of_any, sincos_float64.of_any_on_cpu:
+        t = angles(rng, small=False)
+        with jax.enable_x64(function is not sincos.of_any):
             error = worst(function, [t], [np.sin(wide(t)), np.cos(wide(t))])
         yield f"{function.__module__}.{function.__name__}", error
 

@@ -263,14 +263,3 @@ def test_per_example_gradients_of_a_numpy_parameter(rng):
     gradients = jax.vmap(jax.grad(lambda r, t: jaxops.polar(r, t).real.sum()), (None, 0))
     with jax.set_mesh(mesh):
         assert_close(jax.jit(gradients)(r, *place(mesh, [t], [P("x")])), np.cos(t.astype("f8")))
-
-
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
-def test_the_search_for_a_large_angle_is_no_collective(rng, kind):
-    """On CPU, polar branches on its angles once an array is more than tiny."""
-    mesh, t = cpu_mesh(kind), rng.uniform(-100, 100, (64, 32)).astype("f4")
-    t[0, 0] = 1e30
-    [placed] = place(mesh, [t], [SPEC])
-    with jax.set_mesh(mesh):
-        assert_close(jaxops.polar(2.0, placed), 2 * np.exp(1j * t.astype("f8")))
-        assert collectives(lambda t: jaxops.polar(2.0, t), placed) == []

@@ -28,3 +28,6 @@ WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
 
 CPU_FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 11)
 """Whether XLA on a CPU removes `lax.optimization_barrier` before it forms its fusions."""
+
+VECTORISES_SIN = jax.__version_info__ >= (0, 12)
+"""Whether XLA on a CPU has vector code for sin and cos. Before 0.12 it calls the C library."""

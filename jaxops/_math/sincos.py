@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxops._math.constants import PI, horner, pieces
-from jaxops._math.pins import pinned
+from jaxops._math.constants import PI, horner
 from jaxops._math.words import bits, from_bits, funnel, signed
 
 # Minimax fits on [0, 1] by linear programming, each coefficient rounded to float32 before the
@@ -26,11 +25,6 @@ _QUARTER_PI_LESS_ONE = (
     round((PI / 4 - 1) * 2**16),
     round((((PI / 4 - 1) * 2**16 + 0.5) % 1 - 0.5) * 2**16),
 )
-
-SMALL = 8192.0
-"""`reduce_small` holds below this angle."""
-# A count of quadrants below SMALL has 13 bits, so its products with 11-bit pieces are exact.
-_HALF_PI = pieces(PI / 2, (11, 11, 11, 11, 24))
 
 _SIGN = np.uint32(1 << 31)
 _EIGHTH_TURN = np.uint32(1 << 29)
@@ -85,19 +79,6 @@ def reduce_any(x: Array) -> Reduced:
     return Reduced(upper + _EIGHTH_TURN, jnp.where(reducible, high, abs(x)), low)
 
 
-def reduce_small(x: Array) -> Reduced:
-    """Cody-Waite reduction of ``|x| < SMALL``: a third of the work of `reduce_any`."""
-    count = lax.round(abs(x) * np.float32(2 / PI), lax.RoundingMethod.TO_NEAREST_EVEN)
-    p1, p2, p3, p4, p5 = (count * np.float32(piece) for piece in _HALF_PI)
-    exact = pinned(pinned(abs(x) - p1) - p2)
-    rounded = exact - p3
-    held = pinned(rounded)
-    high = held - p4
-    # Fast math cancels the two rounding errors here, which costs about 1 ULP.
-    low = (((exact - rounded) - p3) - p5) + ((held - high) - p4)
-    return Reduced(bits(count + np.float32(2**23)) << 30, high, low)
-
-
 def reduce_turns(turns: Array) -> Reduced:
     """Reduction of a uint32 that counts ``2**-32`` turns."""
     high = signed(turns << 2).astype(np.float32) * np.float32(PI / 2**33)
@@ -130,8 +111,3 @@ def turn(sin: Array, cos: Array, quadrant: Array, sign: Array | None) -> tuple[A
 def of_any(x: Array) -> tuple[Array, Array]:
     """sin and cos of any float32."""
     return evaluate(reduce_any(x), bits(x))
-
-
-def of_small(x: Array) -> tuple[Array, Array]:
-    """sin and cos of a float32 below `SMALL` in size."""
-    return evaluate(reduce_small(x), bits(x))

@@ -1,9 +1,11 @@
 """sin and cos of every float32 in float64 arithmetic, for hardware where that is cheap.
 
 It takes two thirds of the instructions of `jaxops._math.sincos`, and leans less on the integer
-unit. It too is right with or without a fused multiply-add.
+unit. It too is right with or without a fused multiply-add. `of_any` is tuned for a GPU, and
+`of_any_on_cpu` for a CPU.
 """
 
+from collections.abc import Sequence
 from fractions import Fraction
 
 import jax.numpy as jnp
@@ -13,30 +15,51 @@ from jax import Array, lax
 from jaxops._math.constants import PI, horner, pieces
 from jaxops._math.pins import Pin, pinned
 from jaxops._math.sincos import COS, turn
-from jaxops._math.words import bits
+from jaxops._math.words import bits, from_bits
 
 
-def _turns_in_a_radian(exponent: int) -> list[float]:
+def _turns_in_a_radian(exponent: int, widths: Sequence[int]) -> list[float]:
     """1/2π for angles from ``2**exponent``, less the part that only adds whole turns to them.
 
-    The first two pieces have exact products with a float32.
+    It is in pieces of these widths. A piece of 29 bits has an exact product with a float32.
     """
     whole = Fraction(2) ** min(0, 23 - exponent)
-    return pieces((1 / (2 * PI) + whole / 2) % whole - whole / 2, (29, 29, 53))
+    return pieces((1 / (2 * PI) + whole / 2) % whole - whole / 2, widths)
+
+
+def _in_turns(coefficients: Sequence[float], lowest_power: int) -> list[float]:
+    """The coefficients of an odd or even polynomial in radians, for an argument in turns."""
+    return [c * float(2 * PI) ** (2 * k + lowest_power) for k, c in enumerate(coefficients)]
 
 
 # Each range ends before the product with its third piece reaches 2**-5 turns. That product is then
 # right to 2**-58 turns. It does not count towards the quadrant, so a reduced angle can reach 0.94.
 _RANGES = (0, 58, 97)
-_PIECES = list(zip(*map(_turns_in_a_radian, _RANGES)))
+_PIECES = list(zip(*(_turns_in_a_radian(exponent, (29, 29, 53)) for exponent in _RANGES)))
 # A sum with this is rounded to quarters, and counts them in its low bits.
 _QUARTERS = 1.5 * 2.0**50
 
 # A fit like that in `sincos` with one term fewer, on [0, 0.94]. Its relative error, 2**-25.8, is
 # affordable here, where only the last step rounds.
-_SHORT_SIN = (-0.16666631, 0.008330936, -0.00019375568)
-_SIN = [c * float(2 * PI) ** (2 * k + 1) for k, c in enumerate((1, *_SHORT_SIN))]
-_COS = [c * float(2 * PI) ** (2 * k) for k, c in enumerate((1, -0.5, *COS))]
+_SIN = _in_turns((1, -0.16666631, 0.008330936, -0.00019375568), 1)
+_COS = _in_turns((1, -0.5, *COS), 0)
+
+# In these ranges an angle has fewer than 2**48 turns, and one rounded product gives them to within
+# 0.027. A reduced angle can then reach 0.953. No other four ranges keep it smaller.
+_CPU_RANGES = (0, 50, 77, 102)
+_CPU_PIECES = [_turns_in_a_radian(exponent, (53, 53)) for exponent in _CPU_RANGES]
+# A minimax fit on [0, 0.955] by linear programming, to 0.24 ULP of float32.
+_CPU_SIN = _in_turns((1, -0.16666630642, 0.00833083275, -0.00019363095), 1)
+
+
+def _evaluate(
+    x: Array, rounded: Array, turns: Array, sin_terms: list[float]
+) -> tuple[Array, Array]:
+    """sin and cos of `x`, whose size is the quarters that `rounded` counts, and `turns` more."""
+    square = turns * turns
+    sin, cos = turns * horner(square, sin_terms), horner(square, _COS)
+    quadrant = bits(rounded).astype(np.uint32) << 30
+    return turn(sin.astype(np.float32), cos.astype(np.float32), quadrant, bits(x))
 
 
 def of_any(x: Array, pin: Pin = pinned) -> tuple[Array, Array]:
@@ -50,7 +73,22 @@ def of_any(x: Array, pin: Pin = pinned) -> tuple[Array, Array]:
     rounded = pin(pin(first + second) + _QUARTERS)
     # In this order, XLA does not cancel the constant against itself.
     turns = pin((first + pin(_QUARTERS - rounded)) + second) + third
-    square = turns * turns
-    sin, cos = turns * horner(square, _SIN), horner(square, _COS)
-    quadrant = bits(rounded).astype(np.uint32) << 30
-    return turn(sin.astype(np.float32), cos.astype(np.float32), quadrant, bits(x))
+    return _evaluate(x, rounded, turns, _SIN)
+
+
+def of_any_on_cpu(x: Array) -> tuple[Array, Array]:
+    """Like `of_any`, with a reduction of five dependent steps in place of nine.
+
+    A CPU overlaps few iterations of a loop, so it is bound by the longest chain of steps.
+    """
+    high, low = map(jnp.float64, _CPU_PIECES[0])
+    for exponent, (next_high, next_low) in zip(_CPU_RANGES[1:], _CPU_PIECES[1:]):
+        reached = abs(x) >= 2.0**exponent
+        high, low = jnp.where(reached, next_high, high), jnp.where(reached, next_low, low)
+    size = abs(x).astype(np.float64)
+    rounded = pinned(size * high + _QUARTERS)
+    # This and the rest of `high` have exact products with a float32.
+    top = from_bits(bits(high) & ~np.uint64(2**24 - 1))
+    turns = pinned(size * top - pinned(rounded - _QUARTERS))
+    turns = pinned(turns + size * pinned(high - top)) + size * low
+    return _evaluate(x, rounded, turns, _CPU_SIN)

@@ -14,7 +14,7 @@ from jaxops._math import sincos, sincos_float64
 from ulp import any_normal, assert_identical, assert_within, from_parts, wide
 
 SIXTEEN_BITS = pytest.mark.parametrize("half", [jnp.float16, jnp.bfloat16])
-on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU branches")
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is about the CPU's route")
 
 
 @pytest.fixture
@@ -68,22 +68,17 @@ def sample():
     return np.concatenate([angle, -angle]), np.concatenate([sin, -sin]), np.tile(cos, 2)
 
 
-def below_small(angle, sin, cos):
-    small = np.abs(angle) < sincos.SMALL
-    return angle[small], sin[small], cos[small]
-
-
 @pytest.mark.parametrize(
     ("function", "x64", "limit"),
     [
         (sincos.of_any, False, 1.0),
-        (sincos.of_small, False, 0.8),
         (sincos_float64.of_any, True, 0.8),
+        (sincos_float64.of_any_on_cpu, True, 0.8),
     ],
-    ids=["of_any", "of_small", "float64"],
+    ids=["integers", "float64", "float64-on-cpu"],
 )
 def test_each_sincos_is_within_its_bound(function, x64, limit, sample):
-    angle, *exact = below_small(*sample) if function is sincos.of_small else sample
+    angle, *exact = sample
     with jax.enable_x64(x64):
         results = jax.jit(function)(angle)
     assert [x.dtype for x in results] == [np.float32] * 2
@@ -105,28 +100,24 @@ def test_accuracy(polar, route, sample, rng, small):
         print(f"MEASURED polar, {route}, small={small}, limit {limit}: {worst:.3f} ULP")
 
 
+FUSED = {
+    "harmonics": lambda polar, p, h: polar(1.0, p[:, None] * h).imag.sum(1),
+    "weighted": lambda polar, p, h: polar(h, p[:, None] * h).sum(0),
+    "chain": lambda polar, p, h: polar(polar(p, p).real, 2 * p).imag,
+    "gradient": lambda polar, p, h: jax.grad(lambda p: polar(h, p[:, None] * h).real.sum())(p),
+}
+
+
 @on_cpu
-@pytest.mark.parametrize("part", ["value", "tangent", "gradient"])
-def test_bits_do_not_depend_on_a_neighbour(part, rng):
-    edge = np.float32(8192 + np.arange(-8, 9) * 2.0**-11)
-    r, dr, dt = np.float32(rng.normal(size=(3, 4099)))
-    ordinary = np.float32(rng.uniform(-8000, 8000, r.size))
-    ordinary[:2002] = [0.0, -0.0, *any_normal(rng, 1000, -126, 11), *np.arange(1000) * np.pi / 2]
-    function = {
-        "value": lambda t: [jaxops.polar(r, t)],
-        "tangent": lambda t: [jax.jvp(jaxops.polar, (r, t), (dr, dt))[1]],
-        "gradient": lambda t: jax.vjp(jaxops.polar, r, t)[1](from_parts(dr, dt)),
-    }[part]
-    function = jax.jit(function)
-    for own in [1.0, *edge, *-edge]:
-        angle = ordinary.copy()
-        angle[-2] = own
-        alone = function(angle)
-        for neighbour in 8192.0, -1e7, 3e38, np.inf, np.nan:
-            angle = angle.copy()
-            angle[-1] = neighbour
-            for x, y in zip(function(angle), alone):
-                assert_identical(np.asarray(x)[:-1], np.asarray(y)[:-1])
+@pytest.mark.parametrize("name", FUSED)
+def test_it_needs_no_more_temporary_memory_than_the_plain_line(name):
+    specs = jax.ShapeDtypeStruct((2880000,), "f4"), jax.ShapeDtypeStruct((64,), "f4")
+    ours, plain = (
+        jax.jit(functools.partial(FUSED[name], form)).lower(*specs).compile().memory_analysis()
+        for form in (jaxops.polar, lambda r, t: r * jnp.exp(1j * t))
+    )
+    print(f"MEASURED {name}: {ours.temp_size_in_bytes} and {plain.temp_size_in_bytes} bytes")
+    assert ours.temp_size_in_bytes <= plain.temp_size_in_bytes
 
 
 def test_one_large_angle_among_small_ones(polar):

@@ -6,7 +6,6 @@ operands that have a tangent: a zero tangent is left out, as ``inf * 0`` would b
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
+from jaxops._core import compat
 from jaxops._core.elementwise import define_elementwise
 from jaxops._core.op import Call, Implementation, Request, jitted, op
 from jaxops._core.operands import align_ranks, check_real, convert, inexact_type, operand
@@ -27,6 +27,8 @@ from jaxops._kernels import formulas
 from jaxops._kernels.parts import Formula, Parts, evaluate
 from jaxops._math import sincos, sincos_float64
 from jaxops._math.dtypes import working_dtype
+from jaxops._math.fusion import computed_once
+from jaxops._math.pins import pinned
 
 
 @op("abs", "angle")
@@ -100,60 +102,32 @@ def _sincos(target: Target, angle: Array) -> tuple[Array, Array]:
     """sin and cos of any angle, without a branch."""
     if angle.dtype == np.float64:
         return lax.sin(angle), lax.cos(angle)
-    if target.fast_float64:
-        sin, cos = sincos_float64.of_any(angle, target.pin)
-    else:
-        sin, cos = sincos.of_any(angle)
-    if target.platform != "cpu":
-        return sin, cos
-    small, (small_sin, small_cos) = abs(angle) < sincos.SMALL, sincos.of_small(angle)
-    return jnp.where(small, small_sin, sin), jnp.where(small, small_cos, cos)
+    if target.platform == "cpu" and target.fast_float64:
+        return sincos_float64.of_any_on_cpu(angle)
+    if target.platform == "cpu" and compat.VECTORISES_SIN:
+        return lax.sin(angle), lax.cos(angle)
+    return sincos_float64.of_any(angle, target.pin) if target.fast_float64 else sincos.of_any(angle)
 
 
 def _with_sincos(
-    formula: Formula,
-    trig: Callable[[Array], Any],
-    abs: Array,
-    angle: Array,
-    *rest: Any,
-    **params: Any,
+    formula: Formula, target: Target, abs: Array, angle: Array, *rest: Any, **params: Any
 ) -> Any:
-    return formula(*trig(_widen(angle)), _widen(abs), *rest, **params)
+    return formula(*_sincos(target, _widen(angle)), _widen(abs), *rest, **params)
 
 
-def _without_branches(formula: Formula, target: Target, *operands: Any, **params: Any) -> Any:
-    return _with_sincos(formula, functools.partial(_sincos, target), *operands, **params)
+def _on_cpu(formula: Formula, target: Target, abs: Array, angle: Array, *rest: Any) -> Any:
+    sin, cos = _sincos(target, _widen(angle))
+    if angle.shape != lax.broadcast_shapes(*(x.shape for x in jax.tree.leaves((abs, angle, rest)))):
+        sin, cos = computed_once(sin), computed_once(cos)
+    # XLA hands a sum that follows to a library, with all the arithmetic back to these pins. The
+    # library needs each operand of that arithmetic stored, and its own sin is off by 2.4 ULP.
+    return jax.tree.map(pinned, formula(sin, cos, _widen(abs), *rest))
 
 
 def _xla(formula: Formula, target: Target, *operands: Array, **params: Any) -> Any:
+    route = _on_cpu if target.platform == "cpu" else _with_sincos
     formula = functools.partial(formula, **params)
-    abs, angle, *rest = operands
-    # On a CPU the general reduction costs more than a pass that looks for a large angle. An
-    # element gets the same bits from both branches. Across devices the pass would be a collective.
-    shape = lax.broadcast_shapes(*(x.shape for x in operands))
-    size = math.prod(shape)
-    tiny = isinstance(size, int) and size < 64  # A branch then costs more than it saves.
-    if target.platform != "cpu" or target.partitioned or angle.dtype == np.float64 or tiny:
-        return evaluate(functools.partial(_without_branches, formula, target), *operands)
-    if angle.shape != shape:
-        # A branch ends a fusion, so each angle is reduced once, not once for each use.
-        unit = _branch(_value, target, jnp.float32(1), angle)
-        return evaluate(lambda u, r, *xs: formula(u.imag, u.real, _widen(r), *xs), unit, abs, *rest)
-    return _branch(formula, target, *operands)
-
-
-def _branch(formula: Formula, target: Target, abs: Array, angle: Array, *rest: Array) -> Any:
-    general = functools.partial(evaluate, functools.partial(_without_branches, formula, target))
-    small = functools.partial(evaluate, functools.partial(_with_sincos, formula, sincos.of_small))
-    return lax.cond(_any_large(angle), general, small, abs, angle, *rest)
-
-
-def _any_large(angle: Array) -> Array:
-    """Whether an angle may be beyond `sincos.of_small`. XLA sums faster than it compares."""
-    excess = jnp.maximum(jnp.square(angle.astype(np.float32)), sincos.SMALL**2 - 8) - (
-        sincos.SMALL**2 - 8
-    )
-    return jnp.sum(excess) != 0
+    return evaluate(functools.partial(route, formula, target), *operands)
 
 
 # The definitions, in JAX's own ops and polar.
@@ -242,7 +216,7 @@ def _define(name: str, formula: Formula, definition: Callable[..., Any], **rules
         op="polar",
         definition=definition,
         xla=functools.partial(_xla, formula),
-        kernels=formulas.kernels(name, functools.partial(_without_branches, formula)),
+        kernels=formulas.kernels(name, functools.partial(_with_sincos, formula)),
         **rules,
     )
 
