@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxops.bench import timing
 from jaxops.bench.indexing import bags, lookups, messages, segments
-from jaxops.bench.indexing.task import Problem, Task
+from jaxops.bench.indexing.task import WITHOUT_DRIFT, Problem, Task
 from jaxops.bench.workload import on_cpu
 
 
@@ -188,6 +188,7 @@ def _measure(
 ) -> list[Point]:
     """Times one spread. `programs` keeps what was compiled for the shape."""
     task = _task(shape, p)
+    forms = {name: form for name, form in task.jax_forms.items() if name != WITHOUT_DRIFT}
     elements = max(p.count, p.size) * p.width * (_BATCH if shape.setting == "vmap" else 1)
     is_small = elements < _REPEATED_BELOW // (64 if on_cpu() else 1)
     copies = [task.operands] * (_REPEATS if is_small else 1)
@@ -197,7 +198,7 @@ def _measure(
         for fixed in (False, True)
     }
     calls = {}
-    for key, function in (ours | dict(task.jax_forms)).items():
+    for key, function in (ours | forms).items():
         if key not in programs:
             programs[key] = timing.program(functools.partial(_repeated, function), copies)
         calls[key] = functools.partial(programs[key].call, *copies), jax.block_until_ready
@@ -207,7 +208,7 @@ def _measure(
         tolerance = 0 if task.exact else p.tolerance(fixed)
         errors[route, fixed] = timing.check(case, f"{route}, {fixed=}", error, tolerance)
     times = timing.race(calls, serial=on_cpu(), quick=True)
-    plain = min(times[name] for name in task.jax_forms)
+    plain = min(times[name] for name in forms)
     if any(plain < _SUSPECT * times[route, False] for route in routes):
         times = timing.race(calls, serial=on_cpu())
     return [
@@ -217,7 +218,7 @@ def _measure(
             implementation=key[0],
             deterministic=key[1],
             seconds=times[key] / len(copies),
-            jax={name: times[name] / len(copies) for name in task.jax_forms},
+            jax={name: times[name] / len(copies) for name in forms},
             repeats=len(copies),
             temporary_bytes=programs[key].temporary_bytes,
             error=errors[key],
