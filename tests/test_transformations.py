@@ -198,7 +198,7 @@ def test_float64_and_check_grads(case, rng):
         args = list(map(widen, case.operands(rng, (2,))))
         assert_close(case(*args), case.expected(*args), case.float64_tolerance)
         function, _, live = case.smooth(*args)
-        check_grads(jax.jit(function), live, order=1 if case.float32_derivatives else 2, eps=1e-6)
+        check_grads(jax.jit(function), live, order=1, eps=1e-6)  # test_hessian has the second.
 
 
 @every_case
