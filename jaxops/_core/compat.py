@@ -26,8 +26,14 @@ def hlo_sharding(sharding: Any) -> Any:
 WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
 """Whether XLA on a CPU converts a whole bfloat16 array to float32 to scatter into it or loop."""
 
-CPU_FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 11)
-"""Whether XLA on a CPU removes `lax.optimization_barrier` before it forms its fusions."""
-
 VECTORISES_SIN = jax.__version_info__ >= (0, 12)
 """Whether XLA on a CPU has vector code for sin and cos. Before 0.12 it calls the C library."""
+
+
+def stored_on_cpu(x: Any) -> Any:
+    """The arrays of `x` in memory, where no fusion on a CPU reaches across them."""
+    if jax.__version_info__ >= (0, 11):
+        return jax.lax.optimization_barrier(x)
+    # XLA removes a barrier before it forms its fusions, but it keeps a loop that never runs.
+    never = jax.lax.optimization_barrier(False)
+    return jax.lax.while_loop(lambda _: never, lambda x: jax.tree.map(jax.lax.neg, x), x)

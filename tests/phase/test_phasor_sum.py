@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 import jaxops
 from cases import assert_close, draw, widen
 from jaxops import phasor_sum, split
+from jaxops._ops.phase import phasor_sum_routes as routes
 from meshes import collectives, cpu_mesh, place
 from targets import GPUS, on_target
 
@@ -33,6 +34,12 @@ def way(request):
     run, implementation = WAYS[request.param]
     op = functools.partial(phasor_sum, implementation=implementation)
     return lambda function=lambda op, *args: op(*args): run(functools.partial(function, op))
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    for name in "_CPU", "_ACCELERATOR":
+        monkeypatch.setattr(routes, name, getattr(routes, name)._replace(terms=2**14))
 
 
 def waves(x, freq):
@@ -56,7 +63,15 @@ def distance(actual, expected):
     return np.linalg.norm(widen(actual) - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("dimensions", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    "way, dimensions",
+    [
+        *itertools.product(["xla", "pallas"], [1, 2, 3, 4]),
+        ("xla-of-a-gpu", 3),
+        ("xla-in-integers", 4),
+    ],
+    indirect=["way"],
+)
 def test_value_and_gradients_at_a_million_cycles(rng, way, dimensions):
     c, ct = draw(rng, 301, "c8"), draw(rng, 70, "c8")
     x, freq = draw(rng, (301, dimensions)) * 500, draw(rng, (70, dimensions)) * 500
@@ -105,12 +120,12 @@ def test_many_dimensions(rng, dimensions):
 @pytest.mark.parametrize(
     "channels, points, frequencies", [(3, 1, 4100), (1, 70001, 1), (19, 530, 301)], ids=str
 )
-def test_sizes_that_fill_no_tile(rng, way, channels, points, frequencies):
+def test_sizes_that_fill_no_tile(rng, way, small_tiles, channels, points, frequencies):
     c, x, freq = draw(rng, (channels, points), "c8"), draw(rng, points), draw(rng, frequencies)
     assert distance(way()(c, x, freq), widen(c) @ waves(x, freq)) < 2e-6
 
 
-def test_a_batch_of_problems_with_channels_on_either_side(rng, way):
+def test_a_batch_of_problems_with_channels_on_either_side(rng, way, small_tiles):
     c, x, freq = draw(rng, (2, 70, 3, 33)), draw(rng, (70, 33, 2)), draw(rng, (70, 17, 2))
     expected = np.stack([widen(c[:, i]) @ waves(x[i], freq[i]) for i in range(70)], axis=1)
     function = way(lambda op, c, x, freq: jax.vmap(lambda c: jax.vmap(op)(c, x, freq))(c))

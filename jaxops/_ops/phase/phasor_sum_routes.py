@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
+from jaxops._core import compat
 from jaxops._core.labels import Labelled, Partition, Work, spec_of
 from jaxops._core.lowering import Kernel, Routes
 from jaxops._core.partitioner import Labels, Shards
@@ -20,9 +21,9 @@ from jaxops._kernels.gpu import fourier_sum as gpu
 from jaxops._math.dot_turns import IN_FLOAT64, Parts, fits_float64, in_integers
 from jaxops._math.fourier_sum import Tiling, fourier_sum
 
-# A CPU's tile stays in its cache. There a fusion of float64 and float32 uses only half of each
-# vector for float32, and measured half as fast as two steps.
-_CPU = Tiling(terms=2**15, fused_channels=0, stored=lax.optimization_barrier)
+# XLA keeps a much smaller tile on one core. On a CPU, a fusion of float64 and float32 uses only
+# half of each vector for float32, and measured half as fast as two steps.
+_CPU = Tiling(terms=2**19, fused_channels=0, stored=compat.stored_on_cpu)
 _ACCELERATOR = Tiling(terms=2**23, fused_channels=4, stored=lambda x: x)
 
 _FEW_TERMS = 4096

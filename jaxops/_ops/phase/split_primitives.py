@@ -125,19 +125,11 @@ def _sum_result(*avals: ShapedArray, **params: Any) -> list:
     return jax.make_jaxpr(functools.partial(_plain_sum, **params))(*avals).out_avals * 2
 
 
-def _stored(x: Any) -> Any:
-    """`x` in memory, where no fusion reaches across it."""
-    if compat.CPU_FUSES_ACROSS_BARRIERS:  # A loop that never runs is a barrier too.
-        never = lax.optimization_barrier(False)
-        return lax.while_loop(lambda _: never, functools.partial(jax.tree.map, lax.neg), x)
-    return lax.optimization_barrier(x)
-
-
 def _sum_xla(target: Target, *leaves: Array, axes: tuple[int, ...], running: bool) -> pairs.Pair:
     high, low = leaves if len(leaves) == 2 else (*leaves, jnp.zeros_like(*leaves))
     # On a CPU, an oscillator and its gradient took over four times as long if `phasor` was fused
     # with either end of the running sum.
-    store = _stored if target.platform == "cpu" else lambda x: x
+    store = compat.stored_on_cpu if target.platform == "cpu" else lambda x: x
     if running and target.platform != "cpu":
         # Each term has many uses, and should be computed once. A `low` of zeros needs no memory.
         high = lax.optimization_barrier(high)
