@@ -114,11 +114,21 @@ def _adjacent_by_columns(x: Array, cos: Array, sin: Array, dtype: np.dtype) -> A
     return (a * jnp.where(top, cos, sin) + b * jnp.where(top, -sin, cos)).astype(dtype)
 
 
+def _halves_by_padding(first: Array, second: Array) -> Array:
+    """Joins the halves in one fusion. A CPU would store each of them before it concatenates."""
+    zero, count = first.dtype.type(-0.0), first.shape[-1]  # A sum with -0.0 changes nothing.
+    leading = [(0, 0, 0)] * (first.ndim - 1)
+    first = lax.pad(first, zero, [*leading, (0, count, 0)])
+    return first + lax.pad(second, zero, [*leading, (count, 0, 0)])
+
+
 def _xla(target: Target, x: Array, z: Array, *, pairs: str, dtype: np.dtype) -> Array:
     wide = jnp.promote_types(working_dtype(x.dtype), z.real.dtype)
     cos, sin = z.real.astype(wide), z.imag.astype(wide)
     if target.platform == "cpu" and z.shape[:-1] != x.shape[:-1]:
         cos, sin = computed_once(cos), computed_once(sin)  # Not once for each head.
+    if pairs == "halves" and target.platform == "cpu":
+        return _halves_by_padding(*_product(_members(x, pairs), cos, sin, wide)).astype(dtype)
     if pairs == "halves":
         return jnp.concatenate(_product(_members(x, pairs), cos, sin, dtype), axis=-1)
     on_gpu = target.platform in ("cuda", "rocm")
