@@ -83,8 +83,10 @@ def test_value_and_gradients_at_a_million_cycles(rng, way, dimensions):
     matrix = waves(x, freq)
     slopes = (2j * np.pi * widen(c)[:, None] * matrix * widen(ct)).real
     expected = widen(c) @ matrix, matrix @ widen(ct), slopes @ widen(freq), slopes.T @ widen(x)
-    for actual, exact in zip(way(value_and_gradients)(ct, c, x, freq), expected, strict=True):
-        assert distance(actual, exact) < 2e-6
+    results = way(value_and_gradients)(ct, c, x, freq)
+    errors = [distance(*pair) for pair in zip(results, expected, strict=True)]
+    print(f"MEASURED Fourier sum and its gradients: {np.max(errors):.2e} relative L2")
+    assert np.max(errors) < 2e-6
 
 
 def test_operands_that_are_constants(rng, way):

@@ -89,7 +89,7 @@ def test_each_operation_keeps_44_bits(target, fast_math, rng):
     results = run(target, each_operation, split(a), split(b), fast_math=fast_math)
     errors = list(map(worst, results, each_operation(a, b)))
     print(f"MEASURED bits of +, -, *, /, sqrt: {np.round(-np.log2(errors), 1)}")
-    assert max(errors) <= LIMIT
+    assert np.max(errors) <= LIMIT
     for result in results:  # It is normalised.
         assert np.all(np.abs(result.low) <= np.abs(wide(result.high)) * 2.0**-24)
 
@@ -105,7 +105,7 @@ def test_constants_keep_44_bits(target, rng):
         return [f(*pair) for pair in sides for f in OPERATORS[1:]] + [x + scalar + c]
 
     results = run(target, lambda x: forms(x, split), split(a))
-    assert max(map(worst, results, forms(a, np.asarray))) <= LIMIT
+    assert np.max([*map(worst, results, forms(a, np.asarray))]) <= LIMIT
 
 
 @both_methods
@@ -193,7 +193,7 @@ def test_long_sums_do_not_drift(target, rng):
     expected, scale = exact_cumsum(terms, 1), np.cumsum(np.abs(terms), 1)
     errors = worst(running, expected, scale), worst(total, expected[:, -1], scale[:, -1])
     print(f"MEASURED bits of cumsum, sum: {np.round(-np.log2(errors), 1)}")
-    assert max(errors) <= LIMIT
+    assert np.max(errors) <= LIMIT
 
 
 @both_methods
@@ -240,7 +240,7 @@ def test_sums_on_a_mesh(kind, rng):
     with jax.set_mesh(mesh):
         rows, both = place(mesh, [terms] * 2, [P("x"), P("x", "y")])
         assert collectives(sums, rows) == []
-        assert max(map(worst, jax.jit(sums)(both), expected)) <= LIMIT
+        assert np.max([*map(worst, jax.jit(sums)(both), expected)]) <= LIMIT
 
 
 def test_an_oscillator_stores_little_but_the_sums_of_its_blocks():
@@ -335,7 +335,7 @@ def test_an_angle_in_radians(rng):
         return [phasor(t, split(x) / (2 * np.pi)) for x in (traced, theta)]
 
     expected = np.exp(1j * wide(theta) * t)
-    error = max(np.abs(np.asarray(z) - expected).max() for z in jax.jit(turned)(theta, t))
+    error = np.abs(np.stack(jax.jit(turned)(theta, t)) - expected).max()
     print(f"MEASURED exp(1j*theta*t): {error:.2e}")
     assert error < 3e-7
 
@@ -352,7 +352,7 @@ def test_an_angular_spectrum_with_a_traced_wavelength(rng):
     transfer = np.exp(2j * np.pi * 0.05 * np.sqrt(wide(wavelength) ** -2 - squares))
     expected = np.abs(np.fft.ifft2(np.fft.fft2(field.astype("c16")) * transfer)) ** 2
     results = jax.jit(intensities)(wavelength, field)
-    error = max(np.linalg.norm(wide(x) - expected) for x in results) / np.linalg.norm(expected)
+    error = np.max([np.linalg.norm(wide(x) - expected) for x in results]) / np.linalg.norm(expected)
     print(f"MEASURED angular spectrum, intensity: {error:.2e} relative L2")
     assert error < 1e-6
 

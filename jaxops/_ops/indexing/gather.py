@@ -87,7 +87,7 @@ def gather(
         indices_are_sorted: a promise that the indices rise, once negative ones are wrapped. It
             saves the gradient a sort. If it is false, the gradient is unspecified.
         unique_indices: a promise, in the same way, that no two indices are the same.
-        deterministic: False lets the gradient use atomics where they are faster.
+        deterministic: False lets the gradient use atomics and running sums where they are faster.
         out_sharding: the result's sharding on an explicit mesh. It is needed if `axis` is sharded,
             or if `x` and `indices` are sharded over the same mesh axis.
         implementation: "auto", "xla" or "pallas". The gradient takes the same route.

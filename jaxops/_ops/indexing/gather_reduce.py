@@ -79,7 +79,7 @@ def gather_reduce(
         segments_are_sorted: a promise that `segment_ids` rise, which saves a sort.
         dtype: the result's dtype. By default it is that of ``x * weights``, where a `Quantized`
             counts as float32. Sums run in float32 or wider, and are rounded once.
-        deterministic: False allows atomics, with their drift, where they are faster.
+        deterministic: False allows atomics and running sums, which drift, where they are faster.
         out_sharding: the result's sharding on an explicit mesh.
         implementation: "auto", "xla" or "pallas". The gradient takes the same route.
 

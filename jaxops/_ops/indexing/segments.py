@@ -109,7 +109,7 @@ def segment_sum(
         indices_are_sorted: a promise that the ids rise, which saves a sort. Padding may lead or
             trail them. If it is false, the sums are unspecified.
         unique_indices: a promise, in the same way, that no segment has two elements.
-        deterministic: False allows atomics, with their drift, where they are faster.
+        deterministic: False allows atomics and running sums, which drift, where they are faster.
         out_sharding: the result's sharding on an explicit mesh.
         implementation: "auto", "xla" or "pallas". The gradient takes the same route.
 
