@@ -122,19 +122,29 @@ def _halves_by_padding(first: Array, second: Array) -> Array:
     return first + lax.pad(second, zero, [*leading, (count, 0, 0)])
 
 
+def _halves_as_integers(first: Array, second: Array) -> Array:
+    """Joins halves of 16-bit floats. Older JAX widens bfloat16 to concatenate it on a CPU."""
+    joined = jnp.concatenate([bits(first), bits(second)], axis=-1)
+    return lax.bitcast_convert_type(joined, first.dtype)
+
+
 def _xla(target: Target, x: Array, z: Array, *, pairs: str, dtype: np.dtype) -> Array:
     wide = jnp.promote_types(working_dtype(x.dtype), z.real.dtype)
     cos, sin = z.real.astype(wide), z.imag.astype(wide)
     if target.platform == "cpu" and z.shape[:-1] != x.shape[:-1]:
         cos, sin = computed_once(cos), computed_once(sin)  # Not once for each head.
-    if pairs == "halves" and target.platform == "cpu":
-        return _halves_by_padding(*_product(_members(x, pairs), cos, sin, wide)).astype(dtype)
+    wide_on_cpu = target.platform == "cpu" and min(x.dtype.itemsize, dtype.itemsize) >= 4
     if pairs == "halves":
-        return jnp.concatenate(_product(_members(x, pairs), cos, sin, dtype), axis=-1)
+        halves = _product(_members(x, pairs), cos, sin, dtype)
+        if wide_on_cpu:  # With 16-bit floats, padding takes two to seven times as long.
+            return _halves_by_padding(*halves)
+        if target.platform == "cpu" and dtype.itemsize == 2:
+            return _halves_as_integers(*halves)
+        return jnp.concatenate(halves, axis=-1)
     on_gpu = target.platform in ("cuda", "rocm")
     if on_gpu and x.dtype == dtype and dtype.itemsize == 2:
         turned = _adjacent_in_words(x, cos, sin)
-    elif on_gpu or (target.platform == "cpu" and min(x.dtype.itemsize, dtype.itemsize) >= 4):
+    elif on_gpu or wide_on_cpu:
         # On a CPU this takes half the time of the next form in float32, and twice it in bfloat16.
         turned = _adjacent_by_columns(x, cos, sin, dtype)
     else:
