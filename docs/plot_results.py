@@ -31,12 +31,13 @@ for axis, (name, run) in zip(axes, runs.items()):
     colours = ["tab:blue" if speed >= 1 else "tab:red" for speed in speeds]
     axis.scatter(speeds, places, c=colours, alpha=0.6)
     axis.set(xscale="log", xlim=(0.2, 25), title=f"{RUNS[name]}, JAX {run['jax']}")
-    axis.set(xlabel="times as fast as plain JAX; a dot for each case", ylim=(len(families), -1))
+    axis.set_ylim(len(families), -1)
     axis.set_xticks(TICKS, map(str, TICKS))
     axis.set_yticks(range(len(families)), families)
     axis.minorticks_off()
     axis.grid(axis="y", alpha=0.3)
     axis.axvline(1, color="black", linewidth=0.8)
+figure.supxlabel("times as fast as plain JAX, with a dot for each case")
 figure.savefig(DOCS / "results" / "speed.png", dpi=100)
 
 print("| case | µs | of copy | vs JAX | vs torch |\n|---|--:|--:|--:|--:|")
