@@ -250,6 +250,8 @@ def summed(
         sums = _in_table(own, count, terms, dtype if base is None else working, crowding, None)
         return from_firsts(lambda part: part(sums))
 
+    if base is not None and size >= 4 * count:
+        return shared()  # Around a `lax.cond`, XLA would copy a donated table.
     return lax.cond((own < places).any(), shared, lambda: from_firsts(terms.read))
 
 
