@@ -32,11 +32,13 @@ def gradient(cotangent, *args, op, **options):
 @every_way
 @pytest.mark.parametrize("count", [1, 4])
 def test_the_gradient_of_a_label_pick_builds_nothing_like_the_logits(way, count):
+    # Only the route for GPUs scatters a single pick. The others compare.
+    scatters = count > 1 or (way.target is not None and way.target.platform == "cuda")
     for batch in 819, 8192:
         picks, logits = (batch, count), spec((batch, 128256), "bfloat16")
         function = functools.partial(gradient, op=take_along_axis)
         size = temporary_bytes(way, function, spec(picks, "bfloat16"), logits, spec(picks, "i4"))
-        assert size <= 2**20 + 256 * batch * count + (count > 1) * of_any_scatter(logits)
+        assert size <= 2**20 + 256 * batch * count + scatters * of_any_scatter(logits)
 
 
 @pytest.mark.parametrize("batch", [16, 8192])
