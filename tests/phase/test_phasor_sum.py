@@ -229,6 +229,29 @@ def test_on_a_mesh(rng, layout, kind):
     assert moved == traffic.get(layout, moved)
 
 
+@pytest.mark.parametrize("layout", [P(), P("x"), P(None, "y"), P("x", "y")], ids=str)
+def test_vmap_over_split_or_sharded_frequencies_stores_no_matrix(rng, layout):
+    """The low leaf of a float32's `split` is a constant, which `vmap` does not map."""
+
+    def sums(c, x, freq):
+        return jax.vmap(lambda f: phasor_sum(c, x, split(f)))(freq)
+
+    def value_and_gradient(c, x, freq):
+        value, vjp = jax.vjp(lambda c: sums(c, x, freq), c)
+        return value, *vjp(value)
+
+    c, x, freq = draw(rng, 12, "c8"), draw(rng, 12), draw(rng, (8, 4))
+    mesh, matrix = cpu_mesh(AxisType.Explicit), waves(x, freq.ravel())
+    expected = widen(c) @ matrix
+    with jax.set_mesh(mesh):
+        placed = place(mesh, (c, x, freq), (P(), P(), layout))
+        program = jax.make_jaxpr(value_and_gradient)(*placed)
+        value, gradient = jax.jit(value_and_gradient)(*placed)
+    assert "8,12]" not in str(program).replace("@x", "")
+    assert value.sharding.is_equivalent_to(placed[2].sharding, 2)
+    assert_close((value, gradient), (expected.reshape(8, 4), matrix @ expected))
+
+
 def test_export_with_symbolic_sizes(rng):
     n, m, d = export.symbolic_shape("n, m, d")
     specs = spec((n,), "f4"), spec((n, d), "f4"), spec((m, d), "f4")

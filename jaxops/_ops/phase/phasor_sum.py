@@ -158,16 +158,33 @@ def _transpose(ct: Any, c: Any, *parts: Any, x_parts: int, **params: Any) -> lis
     return [in_c, *[None] * len(parts)]
 
 
+def _reshaped(x: Array, shape: Sequence[Any], partitions: Sequence[Any]) -> Array:
+    sharding = jax.typeof(x).sharding.update(spec=jax.P(*partitions))
+    return lax.reshape(x, shape, out_sharding=sharding if any(partitions) else None)
+
+
+def _merged(freq: Array) -> Array:
+    """``(*batch, size, M, D)`` as one list, split over the mesh axes of both `size` and `M`."""
+    *batch, size, count, dimensions = freq.shape
+    *leading, first, second, last = jax.typeof(freq).sharding.spec.partitions
+    names = tuple(jax.tree.leaves([first, second])) or None
+    return _reshaped(freq, (*batch, size * count, dimensions), (*leading, names, last))
+
+
 def _batch(primitive: Primitive, operands: Any, dims: Any, **params: Any) -> tuple[Array, int]:
     first = 1 + params["x_parts"]
-    if all(dim is None for dim in dims[:first]) and None not in dims[first:]:
+    if all(dim is None for dim in dims[:first]):
         # Frequencies alone make a longer list, whose gradient in `c` needs no row for each member.
-        freq = [jnp.moveaxis(x, dim, -3) for x, dim in zip(operands[first:], dims[first:])]
-        if not any(any(jax.typeof(x).sharding.spec) for x in freq):
-            size, count, dimensions = freq[0].shape[-3:]
-            freq = [x.reshape(*x.shape[:-3], size * count, dimensions) for x in freq]
-            sums = bind(primitive, *operands[:first], *freq, **params)
-            return sums.reshape(*sums.shape[:-1], size, count), sums.ndim - 1
+        freq = jnp.broadcast_arrays(
+            *(
+                jnp.expand_dims(x, -3) if dim is None else jnp.moveaxis(x, dim, -3)
+                for x, dim in zip(operands[first:], dims[first:])
+            )
+        )
+        sums = bind(primitive, *operands[:first], *map(_merged, freq), **params)
+        leading, own = (jax.typeof(x).sharding.spec.partitions for x in (sums, freq[0]))
+        shape = *sums.shape[:-1], *freq[0].shape[-3:-1]
+        return _reshaped(sums, shape, (*leading[:-1], *own[-3:-1])), sums.ndim - 1
     moved = [x[None] if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims)]
     return bind(primitive, *moved, **params), 0
 
