@@ -176,6 +176,12 @@ def test_no_points_frequencies_or_dimensions(route, shape):
     np.testing.assert_array_equal(sums, np.full(m, n, "c8"), strict=True)
 
 
+def test_derivatives_with_no_dimensions():
+    args = np.float32([1, 2]), np.ones((2, 0), "f4"), np.ones((3, 0), "f4")
+    results = jax.jit(functools.partial(jax.jvp, phasor_sum))(args, args)
+    np.testing.assert_array_equal(results, np.full((2, 3), 3))
+
+
 def squared_norm(op):
     return lambda *args: jaxops.abs2(op(*args)).sum()
 

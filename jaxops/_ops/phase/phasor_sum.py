@@ -112,7 +112,8 @@ def _by_dimension(parts: Sequence[Array], dtype: np.dtype) -> Array:
 def _stacked(first: Array, rest: Array) -> Array:
     """`first` as one more channel, before those along the first axis of `rest`."""
     rest = _whole_first_axis(rest)
-    return jnp.concatenate([broadcast_like(first[None], jax.typeof(rest[:1])), rest])
+    channel = jax.typeof(rest).update(shape=(1, *rest.shape[1:]))
+    return jnp.concatenate([broadcast_like(first[None], channel), rest])
 
 
 def _whole_first_axis(x: Array) -> Array:
