@@ -159,6 +159,11 @@ def test_an_infinity_or_nan_spoils_the_sums_that_it_enters(rng, way):
         np.testing.assert_array_equal(~np.isfinite(function(*args)), spoilt)
 
 
+def test_floats_of_8_bits():
+    c, x, freq = np.array([[1, 2], [3, 5], [0.125, 1.75]], jnp.float8_e4m3fn)
+    assert distance(phasor_sum(c, x, freq), c.astype("f8") @ waves(x, freq)) < 1e-6
+
+
 def test_float64(rng):
     c, x, freq = draw(rng, 40, "c16"), draw(rng, (40, 2), "f8") * 1e6, draw(rng, (9, 2), "f8") * 1e6
     with jax.enable_x64(True):

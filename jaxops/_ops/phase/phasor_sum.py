@@ -72,12 +72,18 @@ def _phasor_sum(request: Request, c: Array, x: Array | Split, freq: Array | Spli
     points = jnp.broadcast_arrays(*parts_of("phasor_sum", "x", x))
     frequencies = jnp.broadcast_arrays(*parts_of("phasor_sum", "freq", freq))
     _check_shapes(c.shape, points[0].shape, frequencies[0].shape)
-    parts = [*points, *frequencies]
+    c, *parts = map(_promotable, (c, *points, *frequencies))
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.promote_types(inexact_type(c, *parts)[0], np.complex64)
     parts = [lax.broadcast_to_rank(x[:, None] if x.ndim == 1 else x, c.ndim + 1) for x in parts]
     c = convert(c, dtype, weak_type=False)
     return bind(phasor_sum_p, c, *parts, x_parts=len(points), **request.route)
+
+
+def _promotable(x: Array) -> Array:
+    """JAX promotes no float of fewer than 16 bits, and float32 holds them all."""
+    narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 2
+    return x.astype(np.float32) if narrow else x
 
 
 def _check_shapes(c: tuple, x: tuple, freq: tuple) -> None:
