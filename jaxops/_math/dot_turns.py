@@ -125,9 +125,14 @@ def _largest(parts: Parts) -> Array:
 
 
 def fits_float64(x: Parts, freq: Parts) -> Array:
-    """Whether float64 has room for the whole turns of every product. Never if one is not finite."""
+    """Whether float64 has room for the whole turns of every product. Never if one is not finite.
+
+    XLA may flush a subnormal float32 as it converts it, which matters only beside a huge factor.
+    So each factor counts as at least 2**-72, and one that is flushed loses under 2**-28 turns.
+    """
     whole = _whole_bits(x[0].shape[-1])
-    largest = (_largest(x) * _largest(freq)).sum(-1)
+    least = np.float32(2.0**-72)
+    largest = ((_largest(x) + least) * (_largest(freq) + least)).sum(-1)
     return (bits(largest) < bits(jnp.float32(0.99 * 2 ** (whole - 1)))).all()
 
 

@@ -111,6 +111,11 @@ def test_each_phase_is_within_2e_6_however_large(rng, way, forms):
         assert np.abs(function(c, x, freq) - expected).max() < 2e-6, size
 
 
+def test_tiny_points_keep_their_subnormal_low_leaves(rng):
+    c, x, freq = draw(rng, 64), split(rng.uniform(1, 2, (64, 1)) * 1e-32), draw(rng, (64, 1)) * 1e35
+    assert distance(phasor_sum(c, x, freq), widen(c) @ waves(x, freq)) < 1e-6
+
+
 @pytest.mark.parametrize("dimensions", [9, 200])
 def test_many_dimensions(rng, dimensions):
     function = jax.jit(phasor_sum)
