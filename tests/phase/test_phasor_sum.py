@@ -290,6 +290,7 @@ def test_a_plan_keeps_the_bits_of_float64_factors_and_rounds_c(rng):
         (np.ones(3), np.ones((3, 2)), np.ones(2), ValueError, r"got \(3, 2\) and \(2,\)"),
         (np.ones(3), np.ones(3), 0.5, ValueError, r"got \(3,\) and \(\)"),
         (np.ones(3), np.ones((1, 3, 1)), np.ones(2), ValueError, r"jax\.vmap"),
+        (np.ones(3), jaxops.Split(np.ones(3), np.ones(2)), np.ones(2), ValueError, "broadcast"),
         (np.ones(3), np.ones(3, "c8"), np.ones(2), TypeError, "x must be real"),
         (None, np.ones(3), np.ones(2), TypeError, "c is missing"),
         (split(np.ones(3)), np.ones(3), np.ones(2), TypeError, "c must be a JAX array"),

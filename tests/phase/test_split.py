@@ -407,6 +407,8 @@ def test_leaves_that_were_cast_are_refused_by_every_operation():
         (lambda x: x / None, TypeError, "Split /: the right operand is missing"),
         (lambda x: x * 1e39, ValueError, r"Split \*: .* within float32's range"),
         (lambda x: x + np.ones(3), ValueError, r"Split \+: .*broadcast.*\(2,\) and \(3,\)"),
+        (lambda x: Split(x.high, jnp.ones(3)).sum(), ValueError, "Split.sum: .*broadcast"),
+        (lambda x: Split(x.high, jnp.ones(3)).cumsum(), ValueError, "Split.cumsum: .*broadcast"),
         (lambda x: x.sum(1), ValueError, r"Split.sum: .* lie in \[-1, 1\); got \[1\]"),
         (lambda x: x.sum((0, -1)), ValueError, "Split.sum: the axes must differ"),
         (lambda x: x.cumsum((0,)), TypeError, "Split.cumsum: an axis must be a static integer"),

@@ -25,7 +25,7 @@ from jax.typing import ArrayLike
 
 from jaxops._core.elementwise import broadcast_like, summed_to_operands
 from jaxops._core.op import Call, Implementation, Request, jitted, op
-from jaxops._core.operands import check_number, convert, inexact_type, operand
+from jaxops._core.operands import align_ranks, check_number, convert, inexact_type, operand
 from jaxops._core.primitive import bind, define, is_zero
 from jaxops._math.turns import total
 from jaxops._ops.phase.factors import as_planned, keep_bits, parts_of
@@ -69,8 +69,10 @@ def phasor_sum(
 @jitted
 def _phasor_sum(request: Request, c: Array, x: Array | Split, freq: Array | Split) -> Array:
     check_number("phasor_sum", "c", c)
-    points = jnp.broadcast_arrays(*parts_of("phasor_sum", "x", x))
-    frequencies = jnp.broadcast_arrays(*parts_of("phasor_sum", "freq", freq))
+    points, frequencies = (
+        jnp.broadcast_arrays(*align_ranks("phasor_sum", parts_of("phasor_sum", name, factor)))
+        for name, factor in (("x", x), ("freq", freq))
+    )
     _check_shapes(c.shape, points[0].shape, frequencies[0].shape)
     c, *parts = map(_promotable, (c, *points, *frequencies))
     with jax.numpy_dtype_promotion("standard"):

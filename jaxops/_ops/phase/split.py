@@ -144,8 +144,9 @@ class Split:
 
     def sum(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> "Split":
         """The sum over an axis, several or all, within ``2**-44`` of the sum of the magnitudes."""
-        axes = _axes("Split.sum", range(self.ndim) if axis is None else axis, self.ndim)
-        sums = _summed(_uniform("Split.sum", self), axes, False)
+        pair = _uniform("Split.sum", self)
+        axes = _axes("Split.sum", range(pair.ndim) if axis is None else axis, pair.ndim)
+        sums = _summed(pair, axes, False)
         return jax.tree.map(lambda x: lax.expand_dims(x, axes), sums) if keepdims else sums
 
     def cumsum(self, axis: int | None = None) -> "Split":
@@ -159,10 +160,10 @@ class Split:
             >>> print(np.asarray(second))
             [1761. 2202.]
         """
+        pair = _uniform("Split.cumsum", self)
         if axis is None:
-            return self.reshape(-1).cumsum(0)
-        axes = _axes("Split.cumsum", [axis], self.ndim)
-        return _summed(_uniform("Split.cumsum", self), axes, True)
+            pair, axis = pair.reshape(-1), 0
+        return _summed(pair, _axes("Split.cumsum", [axis], pair.ndim), True)
 
 
 def split(a: ArrayLike | Split) -> Split:
