@@ -111,6 +111,32 @@ def test_each_phase_is_within_2e_6_however_large(rng, way, forms):
         assert np.abs(function(c, x, freq) - expected).max() < 2e-6, size
 
 
+def test_one_far_point_is_noticed(rng):
+    """It is negative, in a low leaf, at the end of the list, and in one member of a batch."""
+    c, (high, low), freq = draw(rng, 65), draw(rng, (2, 2, 65)), draw(rng, 64)
+    low[1, -1] = -(2.0**30)
+    sums = jax.jit(jax.vmap(phasor_sum, (None, 0, None)))(c, jaxops.Split(high, low), freq)
+    expected = [widen(c) @ (waves(a, freq) * waves(b, freq)) for a, b in zip(high, low)]
+    assert distance(sums, np.array(expected)) < 1e-6
+
+
+def test_derivatives_read_both_leaves_and_reach_both(rng):
+    c, x, freq = draw(rng, 5), draw(rng, (2, 5)), draw(rng, (2, 3))
+    gradient = jax.grad(lambda x, freq: phasor_sum(c, x, freq).imag.sum(), (0, 1))
+    results = jax.jit(gradient)(jaxops.Split(*x), jaxops.Split(*freq))
+    x, freq = widen(x).sum(0), widen(freq).sum(0)
+    slopes = 2 * np.pi * widen(c)[:, None] * waves(x, freq).real
+    assert_close(jax.tree.leaves(results), [slopes @ freq] * 2 + [x @ slopes] * 2)
+
+
+def test_matrix_products_keep_all_of_float32():
+    """By default, a GPU or a TPU rounds their operands to 11 or 8 bits."""
+    op = functools.partial(phasor_sum, implementation="xla")
+    program = jax.jit(op).lower(np.ones((9, 4), "f4"), *np.ones((2, 4), "f4")).as_text()
+    products = [line for line in program.splitlines() if "stablehlo.dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
+
+
 def test_tiny_points_keep_their_subnormal_low_leaves(rng):
     c, x, freq = draw(rng, 64), split(rng.uniform(1, 2, (64, 1)) * 1e-32), draw(rng, (64, 1)) * 1e35
     assert distance(phasor_sum(c, x, freq), widen(c) @ waves(x, freq)) < 1e-6

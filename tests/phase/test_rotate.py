@@ -87,6 +87,12 @@ def test_special_values_stay_in_their_own_pair(pairs):
 
 
 @both_pairings
+def test_a_turned_zero_has_the_sign_of_the_complex_product(pairs):
+    turned = jaxops.rotate(np.float32([[-0.0, 0.0], [-0.0, -0.0]]), np.complex64([1]), pairs=pairs)
+    np.testing.assert_array_equal(np.signbit(turned), [[True, False], [False, True]])
+
+
+@both_pairings
 def test_no_pairs(pairs, rng):
     x, z, ct = draw(rng, (2, 3)), draw(rng, 0, "c8"), draw(rng, (2, 3))
     assert_close(jax.jit(functools.partial(value_and_vjp, pairs))(x, z, ct), (x, ct, z, ct), 0)

@@ -214,6 +214,14 @@ def test_sums_along_any_axis_with_special_values(target, rng):
             np.testing.assert_allclose(value(result), expected, rtol=LIMIT, strict=True)
 
 
+@both_methods
+def test_sums_of_unnormalised_terms(target, rng):
+    high, low = np.float32(rng.uniform(1, 2, (2, 9)))
+    results = run(target, lambda x: (x.cumsum(), x.sum()), Split(high, low))
+    expected = np.cumsum(wide(high) + wide(low))
+    assert np.max([*map(worst, results, (expected, expected[-1]))]) <= LIMIT
+
+
 def test_sums_of_symbolic_length(rng):
     spec = jax.ShapeDtypeStruct(export.symbolic_shape("n, 2"), np.float32)
 
@@ -265,6 +273,12 @@ def test_each_leaf_gets_the_whole_gradient_and_low_has_no_tangent():
     np.testing.assert_allclose(jax.tree.leaves(gradient), [[0.4, 1.4]] * 2, rtol=2e-7)
     _, tangent = jax.jvp(lambda x: (3 * x).cumsum(), [x], [Split(jnp.ones(2), jnp.full(2, 2.0))])
     np.testing.assert_array_equal(jax.tree.leaves(tangent), [[9, 18], [0, 0]])
+
+
+def test_derivatives_read_both_leaves():
+    gradient = jax.grad(lambda a, b, c: (a * b / c).astype("f4"), (0, 1, 2))
+    slopes = jax.jit(gradient)(*itertools.starmap(Split, np.float32([[1, 2], [2, 3], [1, 3]])))
+    np.testing.assert_array_equal(jax.tree.leaves(slopes), np.repeat([5 / 4, 3 / 4, -15 / 16], 2))
 
 
 def test_the_derivatives_of_a_running_sum_are_rounded_once():
