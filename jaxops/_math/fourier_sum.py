@@ -20,13 +20,10 @@ class Tiling(NamedTuple):
 
     Attributes:
         terms: about how many phases a tile has.
-        fused_channels: up to this many channels are products and sums that fuse with the sines.
-            More go through a matrix product.
         stored: ends a fusion, or leaves an array as it is. A tile's steps pass through it.
     """
 
     terms: int
-    fused_channels: int
     stored: Callable[[Array], Array]
 
 
@@ -80,16 +77,9 @@ def _tile(tiling: Tiling, method: Method, n: int, freq: Array, c: Array, parts: 
         axes, phases = "bsnm", method.turns(x[..., None], freq[:, :, None, None, :])
     else:
         axes, phases = "bsmn", method.turns(x[:, :, :, None, :], freq[:, :, None, :, None])
-    waves, channels = cos_and_sin(tiling.stored(phases), weights.dtype), weights.shape[2]
-    if not (isinstance(channels, int) and channels <= 2 * tiling.fused_channels):
-        product = functools.partial(jnp.einsum, f"bscn,{axes}->bscm", weights, precision="highest")
-        return jnp.stack(list(map(product, waves)))
-    # XLA would store the waves if several reductions used them.
-    rows = jnp.unstack(jnp.expand_dims(weights, axes.index("m") + 1), axis=2)
-    terms = [row * wave for wave in waves for row in rows]
-    zeros = [jnp.zeros((), weights.dtype)] * len(terms)
-    sums = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), [axes.index("n")])
-    return jnp.stack([jnp.stack(sums[:channels], axis=2), jnp.stack(sums[channels:], axis=2)])
+    waves = cos_and_sin(tiling.stored(phases), weights.dtype)
+    product = functools.partial(jnp.einsum, f"bscn,{axes}->bscm", weights, precision="highest")
+    return jnp.stack(list(map(product, waves)))
 
 
 def _all_points(tile: Callable[..., Array], pin: Pin, c: Array, x: Parts) -> Array:

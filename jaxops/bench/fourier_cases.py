@@ -49,9 +49,9 @@ def _in_torch(torch: Any, c: Any, x: Any, freq: Any) -> Any:
     return torch.cat([c @ torch.polar(one, x @ (2 * np.pi * block.T)) for block in blocks], 1)
 
 
-def _operands(channels: int, skew: int, cycles: float) -> tuple[Array, Array, Array]:
+def _operands(channels: int, skew: int, cycles: float, size: int = 0) -> tuple[Array, Array, Array]:
     """The points outnumber the frequencies by ``4**skew``."""
-    size = 2**12 if on_cpu() else 2**16
+    size = size or (2**12 if on_cpu() else 2**16)
     points, frequencies = int(size * 2.0**skew), int(size * 2.0**-skew)
     c = lax.complex(*(uniform(seed, (channels, points), 1) for seed in (0, 1)))
     return c, uniform(2, (points, 3), 1), uniform(3, (frequencies, 3), cycles)
@@ -71,9 +71,9 @@ def _ours(implementation: Any, c: Array, x: Array, freq: Array) -> Array:
 
 
 def _forward(
-    channels: int = 1, skew: int = 0, cycles: float = 100, split: bool = False
+    channels: int = 1, skew: int = 0, cycles: float = 100, split: bool = False, size: int = 0
 ) -> Workload:
-    c, x, freq = _operands(channels, skew, cycles)
+    c, x, freq = _operands(channels, skew, cycles, size)
     some = slice(max(4, 2**20 // len(x)))
     expected = host(c) @ _waves(host(x), host(freq)[some])
 
@@ -123,5 +123,6 @@ CASES: Cases = {
     "phasor_sum/forward/channels": functools.partial(_forward, channels=16),
     "phasor_sum/forward/few-outputs": functools.partial(_forward, skew=9),
     "phasor_sum/forward/few-points": functools.partial(_forward, skew=-9),
+    "phasor_sum/forward/small": functools.partial(_forward, size=2**10),
     "phasor_sum/gradient": _gradient,
 }

@@ -29,8 +29,9 @@ spec = jax.ShapeDtypeStruct
 
 
 @pytest.fixture(params=WAYS)
-def way(request):
+def way(request, monkeypatch):
     """``way(function)`` runs ``function(op, *arrays)``, with phasor_sum on one route as `op`."""
+    monkeypatch.setattr(routes, "_FEW_TERMS_ON_CUDA", routes._FEW_TERMS)  # Small sums use float64.
     run, implementation = WAYS[request.param]
     op = functools.partial(phasor_sum, implementation=implementation)
     return lambda function=lambda op, *args: op(*args): run(functools.partial(function, op))

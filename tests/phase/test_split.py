@@ -140,9 +140,9 @@ def test_special_values_and_unnormalised_operands(target, rng):
     with np.errstate(all="ignore"):
         as_floats, exact = each_operation(a, b), each_operation(*(wide(high) + wide(low)))
     for result, floats, expected in zip(results, as_floats, exact):
-        floats[np.abs(floats) < 2.0**-126] *= 0  # XLA flushes subnormal numbers.
         for actual in result.astype("f4")[: a.size], np.float32(np.asarray(result)[: a.size]):
-            np.testing.assert_array_equal(actual, floats)
+            flushed = (np.abs(floats) < 2.0**-126) & (actual == 0)  # A GPU keeps subnormal numbers.
+            np.testing.assert_array_equal(actual, np.where(flushed, 0, floats))
             assert np.all((np.signbit(actual) == np.signbit(floats)) | np.isnan(floats))
         assert not np.any(np.asarray(result.low)[~np.isfinite(result.high)])
         assert worst(result[a.size :], expected) <= LIMIT

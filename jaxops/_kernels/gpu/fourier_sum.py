@@ -25,6 +25,8 @@ MOST_DIMENSIONS = 8
 _REAL = np.dtype(np.float32)
 _SUMS = 16
 """The most complex sums of a thread. Each takes four registers."""
+_CHANNELS = 16
+_OUTPUTS, _TERMS = 4, 4
 _THREADS = 2**18
 """As many threads as an H100 holds at once."""
 
@@ -43,12 +45,12 @@ def fourier_sum(method: Method, c: Array, x: Parts, freq: Parts) -> Array:
     """What `_math.fourier_sum` computes, for complex64."""
     x_rows, freq_rows = method.of_points(x), method.of_frequencies(freq)
     (batch, all_channels, points), (_, frequencies, width) = c.shape, freq_rows.shape
-    groups = math.ceil(all_channels / _SUMS)
+    groups = math.ceil(all_channels / _CHANNELS)
     channels = math.ceil(all_channels / groups)
     # Each loaded point serves several frequencies, since loads would otherwise limit the speed.
     is_short = method is IN_FLOAT64
-    outputs = min(frequencies, _SUMS // channels, 4 if is_short else 1)
-    terms = min(points, 4 if is_short else 1)  # They are loaded together.
+    outputs = min(frequencies, _SUMS // channels, _OUTPUTS if is_short else 1)
+    terms = min(points, _TERMS if is_short else 1)  # They are loaded together.
     columns, steps = math.ceil(frequencies / outputs), math.ceil(points / terms)
     shares = min(math.ceil(_THREADS / (batch * groups * columns)), math.ceil(steps / 8))
     chunks = math.ceil(steps / shares / (CHUNK // terms))

@@ -23,11 +23,13 @@ from jaxops._math.fourier_sum import Tiling, fourier_sum
 
 # XLA keeps a much smaller tile on one core. On a CPU, a fusion of float64 and float32 uses only
 # half of each vector for float32, and measured half as fast as two steps.
-_CPU = Tiling(terms=2**19, fused_channels=0, stored=compat.stored_on_cpu)
-_ACCELERATOR = Tiling(terms=2**23, fused_channels=4, stored=lambda x: x)
+_CPU = Tiling(terms=2**19, stored=compat.stored_on_cpu)
+_ACCELERATOR = Tiling(terms=2**23, stored=lambda x: x)
 
 _FEW_TERMS = 4096
 """A sum of fewer terms is not worth compiling in two ways."""
+_FEW_TERMS_ON_CUDA = 2**23
+"""The kernel takes 30 µs for so many in integers. A branch, which waits for the host, costs more."""
 
 
 def result_shape(c: Any, *parts: Any) -> tuple:
@@ -68,7 +70,8 @@ def _by_best_method(
         return _nan_unless_finite(freq, function(method, _nan_unless_finite(x, c), x, freq))
 
     terms = c.shape[0] * c.shape[2] * freq[0].shape[1]
-    if not (target.fast_float64 and c.dtype == np.complex64 and terms >= _FEW_TERMS):
+    few = _FEW_TERMS_ON_CUDA if target.platform == "cuda" else _FEW_TERMS
+    if not (target.fast_float64 and c.dtype == np.complex64 and terms >= few):
         return by_integers()
     # Integers are seldom needed here, and a loop over their products is quicker to compile.
     return lax.cond(
@@ -96,6 +99,11 @@ def _kernel_obstacle(c: Array, *parts: Array, x_parts: int) -> str | None:
     if (dimensions := parts[0].shape[-1]) > gpu.MOST_DIMENSIONS:
         return f"the kernel takes up to {gpu.MOST_DIMENSIONS} dimensions; got {dimensions}"
     return None
+
+
+def _kernel_wins(*operands: Any, **params: Any) -> bool:
+    """The XLA route stores each tile of sines, and fuses with nothing either."""
+    return True
 
 
 def _labels(avals_in: Any, avals_out: Any, *, x_parts: int, **_: Any) -> Labels:
@@ -138,6 +146,6 @@ ROUTES = Routes(
     "phasor_sum",
     _xla,
     _per_shard,
-    {"gpu": Kernel(functools.partial(_compute, gpu.fourier_sum), _kernel_obstacle)},
+    {"gpu": Kernel(functools.partial(_compute, gpu.fourier_sum), _kernel_obstacle, _kernel_wins)},
     _labels,
 )

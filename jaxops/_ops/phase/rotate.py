@@ -12,7 +12,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, export, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad
@@ -142,7 +142,9 @@ def _xla(target: Target, x: Array, z: Array, *, pairs: str, dtype: np.dtype) -> 
             return _halves_as_integers(*halves)
         return jnp.concatenate(halves, axis=-1)
     on_gpu = target.platform in ("cuda", "rocm")
-    if on_gpu and x.dtype == dtype and dtype.itemsize == 2:
+    # An export cannot fill in the symbolic shapes of a view with another item size.
+    is_static = not any(map(export.is_symbolic_dim, (*x.shape, *z.shape)))
+    if on_gpu and is_static and x.dtype == dtype and dtype.itemsize == 2:
         turned = _adjacent_in_words(x, cos, sin)
     elif on_gpu or wide_on_cpu:
         # On a CPU this takes half the time of the next form in float32, and twice it in bfloat16.

@@ -64,6 +64,9 @@ _add(
     lookups.gather_gradient,
     Problem(2**17, 10 * 2**17, 1024, "bfloat16", "zipf"),
 )
+for _spread in "uniform", "zipf":
+    _shard = Problem(50304, 2**15, 768, "bfloat16", _spread)
+    _add(f"gather/gradient/shard/{_spread}", lookups.shard_of_gradient, _shard)
 _add("gather/alone/{}", lookups.gather, _ROWS, alone="gather")
 _add("gather/inside/sum/{}", bags.by_gather, dataclasses.replace(_ROWS, bag=16))
 _add("gather/inside/sum-gradient/{}", bags.by_gather_gradient, dataclasses.replace(_ROWS, bag=16))

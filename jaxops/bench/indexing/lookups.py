@@ -56,6 +56,24 @@ def gather_gradient(p: Problem, axis: int = 0, as_written: bool = False) -> Task
     )
 
 
+def shard_of_gradient(p: Problem) -> Task:
+    """What each device computes for gather's gradient, before the sum across devices in float32."""
+
+    def ours(indices: Array, ct: Array, **options: Any) -> Array:
+        layout = {"axis": 0, "batch_dims": 0, "size": p.size, "out_sharding": None}
+        wide = np.dtype(np.float32)
+        return jaxops.scatter_add_p.bind(ct, indices, mode="fill", dtype=wide, **layout, **options)
+
+    return Task(
+        (p.indices(), p.values(1, p.count, p.width)),
+        ours,
+        {"float32 scatter-add": lambda i, ct: jax.ops.segment_sum(ct.astype("f4"), i, p.size)},
+        {},
+        lambda table, i, ct: relative_error(few(table), sums(few(ct), i, p.size)),
+        traffic=p.row_bytes(p.count) + 4 * p.size * p.width,
+    )
+
+
 def _mapped(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda x, i, **options: jax.vmap(functools.partial(function, **options))(x, i)
 
