@@ -2,6 +2,7 @@
 
 import sys
 
+from jaxops._accelerate.api import accelerate, explain
 from jaxops._core.shape import FeatureShape, Shape
 from jaxops._ops.exp import exp, exp_p
 from jaxops._ops.indexing.gather import gather, take_along_axis
@@ -36,8 +37,10 @@ __all__ = [
     "Status",
     "StatusCode",
     "abs2",
+    "accelerate",
     "exp",
     "exp_p",
+    "explain",
     "gather",
     "gather_dot_p",
     "gather_max_p",

@@ -1,7 +1,7 @@
 """The one place that turns an op's rules into a registered primitive."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -44,6 +44,20 @@ def _batch(
     return result, [None] * len(result) if primitive.multiple_results else None
 
 
+def _lower(
+    expansions: Mapping[str, Rule],
+    routes: Routes,
+    platform: str,
+    ctx: Any,
+    *args: Any,
+    **params: Any,
+) -> Any:
+    for name in expansions.keys() & params.keys():
+        expansion = functools.partial(expansions[name], ctx.primitive)
+        return mlir.lower_fun(expansion, ctx.primitive.multiple_results)(ctx, *args, **params)
+    return lower(routes, platform, ctx, *args, **params)
+
+
 def define(
     name: str,
     routes: Routes,
@@ -53,6 +67,7 @@ def define(
     batch: Rule,
     taylor: Rule | None = None,
     transpose: Rule | None = None,
+    expansions: Mapping[str, Rule] | None = None,
     multiple_results: bool = False,
 ) -> Primitive:
     """Registers a primitive.
@@ -68,6 +83,8 @@ def define(
         batch: ``batch(primitive, operands, dims, **params)``. At least one dim is not None.
         taylor: ``taylor(primitive, primals, series, **params)``, the rule for `jet`, if any.
         transpose: ``transpose(cotangent, *operands, **params)``, where it is linear.
+        expansions: for a parameter that only the derivatives need to see, a function
+            ``(primitive, *operands, **params)`` that binds an equal call without it.
         multiple_results: whether it returns a sequence.
     """
     primitive = Primitive(name)
@@ -81,9 +98,10 @@ def define(
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, batch, primitive)
     if taylor is not None:
         jet.jet_rules[primitive] = functools.partial(taylor, primitive)
-    mlir.register_lowering(primitive, functools.partial(lower, routes, "other"))
+    rule = functools.partial(_lower, expansions or {}, routes)
+    mlir.register_lowering(primitive, functools.partial(rule, "other"))
     for platform in PLATFORMS:
-        mlir.register_lowering(primitive, functools.partial(lower, routes, platform), platform)
+        mlir.register_lowering(primitive, functools.partial(rule, platform), platform)
     return primitive
 
 

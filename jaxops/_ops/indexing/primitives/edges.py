@@ -13,6 +13,10 @@ The parameter `table` is the result's ``(*batch, size)``: where it has a 1, the 
 
 The transpose of gather_sum in `x` is itself with the ends of the edges swapped. That in the weights
 is gather_dot, whose transposes are gather_sum again. So they close under differentiation.
+
+The optional `clipped_ends` has a flag for the sources and one for the targets. A flagged end is
+clipped where its table is read, and still dropped where it is written, as lax does with an index
+that is promised to be in bounds.
 """
 
 import functools
@@ -161,6 +165,21 @@ def _sum_into(linear: Any, *operands: Array, batch_dims: int, **params: Any) -> 
     return bind_cotangent(gather_sum_p, linear, *operands, batch_dims=batch_dims, **params)
 
 
+def _reversed(params: dict[str, Any]) -> dict[str, Any]:
+    """The parameters for the same edges with their ends swapped."""
+    return {name: x[::-1] if name.endswith("_ends") else x for name, x in params.items()}
+
+
+def _clipped(
+    primitive: Primitive, x: Array, *operands: Array, clipped_ends: tuple, **params: Any
+) -> Array:
+    ends, rest = list(operands[:2]), operands[2:]
+    for k, table in enumerate([x, *rest] if primitive is gather_dot_p else [x]):
+        if clipped_ends[k]:
+            ends[k] = jnp.clip(ends[k], 0, table.shape[params["batch_dims"]] - 1)
+    return bind(primitive, x, *ends, *rest, **params)
+
+
 def _check_linear(*factors: Any) -> None:
     if all(map(ad.is_undefined_primal, factors)):
         raise TypeError("gather_reduce: cannot transpose in x and in the weights at once.")
@@ -175,7 +194,7 @@ def _transpose_sum(
     for other in rest:
         _check_linear(x, other)
     if ad.is_undefined_primal(x):
-        params["sorted_ends"] = params["sorted_ends"][::-1]
+        params = _reversed(params)
         return _with(cotangents, {0: _sum_into(x, ct, targets, sources, *rest[::-1], **params)})
     if params.pop("weighting") != "weights":
         return cotangents  # Which terms tie does not change with a small step.
@@ -201,7 +220,7 @@ def _transpose_dot(
     params["weighting"] = "weights"
     if ad.is_undefined_primal(y):
         return [None, None, None, _sum_into(y, x, sources, targets, ct, **params)]
-    params["sorted_ends"] = params["sorted_ends"][::-1]
+    params = _reversed(params)
     return [_sum_into(x, y, targets, sources, ct, **params), None, None, None]
 
 
@@ -235,6 +254,7 @@ gather_sum_p = define(
     batch=_batch,
     taylor=_product_taylor,
     transpose=_transpose_sum,
+    expansions={"clipped_ends": _clipped},
 )
 gather_dot_p = define(
     "gather_dot",
@@ -244,6 +264,7 @@ gather_dot_p = define(
     batch=_batch,
     taylor=_product_taylor,
     transpose=_transpose_dot,
+    expansions={"clipped_ends": _clipped},
 )
 gather_max_p = define(
     "gather_max",

@@ -5,8 +5,8 @@ there are `batch_dims` batch dimensions. scatter_add takes updates, indices and 
 add them to.
 
 These parameters may be left out: `wrap_negative_indices`, `indices_are_sorted` and
-`unique_indices`, as for `jaxops.gather`; `op`, the function that the user called; and `dtype`, that
-of scatter_add's result.
+`unique_indices`, as for `jaxops.gather`; `op`, the function that the user called; `dtype`, that of
+scatter_add's result; and `transposed_mode`, the mode of the transpose where that differs.
 """
 
 import dataclasses
@@ -169,11 +169,17 @@ def _taylor(primitive: Primitive, primals: Any, series: Any, **params: Any) -> t
     return primitive.bind(*primals, **params), terms
 
 
+def _transposed(params: dict[str, Any]) -> dict[str, Any]:
+    if "transposed_mode" not in params:
+        return params
+    return params | {"mode": params["transposed_mode"], "transposed_mode": params["mode"]}
+
+
 def _transpose_gather(ct: Any, x: Any, indices: Array, *, fill: Fill, **params: Any) -> list[Any]:
     if is_zero(ct):
         return [None, None]
     size = x.aval.shape[params["axis"]]
-    return [bind_cotangent(scatter_add_p, x, ct, indices, size=size, **params), None]
+    return [bind_cotangent(scatter_add_p, x, ct, indices, size=size, **_transposed(params)), None]
 
 
 def _transpose_scatter(
@@ -182,7 +188,7 @@ def _transpose_scatter(
     cotangents: list[Any] = [None] * (2 + len(base))
     if not is_zero(ct) and ad.is_undefined_primal(updates):
         rounded = ct.astype(updates.aval.dtype) if dtype else ct
-        cotangents[0] = read_back(rounded, indices, updates.aval, 0, **params)
+        cotangents[0] = read_back(rounded, indices, updates.aval, 0, **_transposed(params))
     if not is_zero(ct) and base and ad.is_undefined_primal(base[0]):
         cotangents[2] = _resharded(ct, sharding_of(base[0].aval))
     return cotangents

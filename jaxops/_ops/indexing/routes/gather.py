@@ -15,6 +15,9 @@ from jaxops._kernels.tpu import gather as tpu
 from jaxops._math.indexing import Extents, Lookup, to_positions
 from jaxops._ops.indexing.sharding import slices as sharding
 
+FEWEST_KERNEL_BYTES = 2**25
+"""For a smaller result, the launch of a kernel costs more than it saves."""
+
 
 def resolver(size: Any, *, mode: str, wrap_negative_indices: bool = True, **_: Any) -> Resolve:
     """The function from indices to positions, for a primitive with these parameters."""
@@ -69,7 +72,7 @@ def _kernel_wins(
         x.shape, indices.shape, axis, batch_dims
     )
     row = width * x.dtype.itemsize
-    if batch * outer * count * row < 2**25:  # Below this, the launch dominates.
+    if batch * outer * count * row < FEWEST_KERNEL_BYTES:
         return False
     if gpu.is_staged(extents, x.dtype.itemsize):
         return target.alone or 1024 <= size <= count

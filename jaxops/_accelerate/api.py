@@ -1,0 +1,127 @@
+"""accelerate and explain."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from jaxops._accelerate import nnx
+from jaxops._accelerate.arguments import Packed, refusing_changes
+from jaxops._accelerate.graph import Scope
+from jaxops._accelerate.report import Site, Sites, source_of
+from jaxops._accelerate.rewrite import Rewrite
+from jaxops._accelerate.walk import Walk
+from jaxops._ops.indexing.options import checked_flag
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# An attribute would not do, since `jax.grad` and `jax.jit` copy those to their own results.
+_DETERMINISTIC: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+"""The option of each function that `accelerate` has returned."""
+
+
+def accelerate(
+    f: Callable[Arguments, Result], *, deterministic: bool = False
+) -> Callable[Arguments, Result]:
+    """A function that computes what `f` does, with its gathers, scatters and phases on jaxops.
+
+    The results differ only by rounding. Every dtype, mode, fill value and index out of range keeps
+    the meaning that it has in `jax.lax`. It composes with `jit`, `grad` and `vmap` on either side,
+    and `explain` lists what it changes.
+
+    `f` is traced and compiled, as by `jax.jit`. Arrays among the leaves of its arguments are
+    traced. Other leaves, Python numbers among them, are static: each new value traces `f` again.
+    Changes that `f` makes to Flax NNX objects are kept. Any other change to an argument raises.
+
+    Args:
+        f: any function that `jax.jit` can trace.
+        deterministic: True gives every scatter a fixed order, whatever that costs, and raises
+            ValueError for one that cannot have it.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> def loss(table, tokens):
+        ...     return table[tokens].astype(jnp.float32).sum()
+        >>> table, tokens = jnp.zeros((2, 1), jnp.bfloat16), jnp.zeros(1000, int)
+        >>> print(jax.grad(loss)(table, tokens)[0], jax.grad(accelerate(loss))(table, tokens)[0])
+        [256] [1000]
+    """
+    _check_callable("accelerate", f)
+    scope = Scope(checked_flag("accelerate", "deterministic", deterministic), outermost=True)
+
+    @functools.partial(jax.jit, static_argnums=0, inline=True)
+    def accelerated(has_objects: bool, arguments: Packed) -> Packed:
+        arguments.check_hashable()
+        return Packed.of(Walk().call(scope, _pure(f, has_objects), *arguments.unpacked()))
+
+    def run(has_objects: bool, args: tuple, kwargs: dict[str, Any]) -> Any:
+        return accelerated(has_objects, Packed.of((args, kwargs))).unpacked()
+
+    # The attributes of a callable object, such as a module's layers, are not copied.
+    @functools.wraps(f, updated=())
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return _with_objects(run, args, kwargs, update=True)
+
+    _DETERMINISTIC[wrapper] = scope.deterministic
+    return wrapper
+
+
+def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sites:
+    """The sites that `accelerate` finds in ``f(*args, **kwargs)``, which it traces but never runs.
+
+    A jitted function that is called several times is listed once. The sites of a custom derivative
+    appear only if `f` takes that derivative. Each op still picks its route when it is lowered.
+
+    Args:
+        f: a function, or the result of `accelerate`, whose options then apply.
+        *args: its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
+        **kwargs: its keyword arguments.
+
+    Returns:
+        A sequence that prints as a table. Each site has the user's file and line as its `source`, a
+        `pattern`, the name of the `op` that takes over or None, and a `reason`.
+
+    Examples:
+        >>> table, bags = jax.numpy.ones((9, 4)), jax.numpy.ones((2, 3), int)
+        >>> [site] = explain(lambda table, bags: table[bags].sum(1), table, bags)
+        >>> site.pattern, site.op
+        ('gather and sum', 'gather_reduce')
+    """
+    _check_callable("explain", f)
+    known = (option for function, option in _DETERMINISTIC.items() if function is f)
+    option, walk = next(known, None), Walk(raises=False)
+    scope, f = Scope(bool(option), outermost=True), f if option is None else vars(f)["__wrapped__"]
+
+    def trace(has_objects: bool, args: tuple, kwargs: dict[str, Any]) -> None:
+        def walked(arguments: Packed) -> None:
+            walk.call(scope, _pure(f, has_objects), *arguments.unpacked())
+
+        jax.eval_shape(walked, Packed.of((args, kwargs)))
+
+    _with_objects(trace, args, kwargs, update=False)
+    return Sites(
+        Site(source_of(eqn), x.pattern, x.op if isinstance(x, Rewrite) else None, x.reason)
+        for eqn, x in walk.found
+    )
+
+
+def _check_callable(op: str, f: Any) -> None:
+    if not callable(f):
+        raise TypeError(f"{op}: f must be a function; got {type(f).__name__}.")
+
+
+def _pure(f: Callable[..., Any], has_objects: bool) -> nnx.Function:
+    """`f` as a function whose only outcome is its result."""
+    function = refusing_changes(f, nnx.is_object)
+    function = functools.partial(nnx.on_states, function) if has_objects else function
+    function.__name__ = getattr(f, "__name__", type(f).__name__)
+    return function
+
+
+def _with_objects(run: Callable[..., Any], args: tuple, kwargs: Any, update: bool) -> Any:
+    if nnx.objects_in((args, kwargs)):
+        return nnx.on_objects(functools.partial(run, True), args, kwargs, update)
+    return run(False, args, kwargs)

@@ -1,0 +1,151 @@
+"""One level of a jaxpr, in the form that the patterns read.
+
+`jax.numpy` wraps many of its functions in `jax.jit`. Those calls are opened up here, so that a
+pattern can span them. The user's own calls stay closed.
+"""
+
+import collections
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import DropVar, Jaxpr, Literal, Var
+
+Atom = Any
+"""An operand of an equation: a `Var` or a `Literal`."""
+Equation = Any
+"""A `JaxprEqn`. JAX's annotations do not say that its operands have shapes and dtypes."""
+
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_SHORT = 8
+"""A call with this few equations may be a step of a pattern, as `jax.numpy.einsum` is."""
+
+# These read their operands from memory and write their results there, so nothing fuses with them.
+_UNFUSED = {"dot_general", "conv_general_dilated", "fft", "scan", "while", "optimization_barrier"}
+
+
+class Scope(NamedTuple):
+    """What a jaxpr's surroundings say about its sites.
+
+    Attributes:
+        deterministic: the option of `accelerate`.
+        outermost: whether the jaxpr's operands and results are those of the whole function.
+        in_loop: whether the jaxpr is, or is inside, the body of a loop.
+    """
+
+    deterministic: bool
+    outermost: bool = False
+    in_loop: bool = False
+
+
+def is_part_of_jax(jaxpr: Jaxpr) -> bool:
+    """Whether the function that gave this jaxpr is one of JAX's own."""
+    return (jaxpr.debug_info.func_filename or "").startswith(JAX_FOLDER)
+
+
+def _can_open(eqn: Equation, has_sites: Callable[[Jaxpr], bool]) -> bool:
+    if eqn.primitive.name != "jit" or eqn.effects:
+        return False
+    called, shardings = (
+        eqn.params["jaxpr"],
+        eqn.params["in_shardings"] + eqn.params["out_shardings"],
+    )
+    is_plain = not called.consts and not any(
+        isinstance(s, jax.sharding.Sharding) for s in shardings
+    )
+    is_wanted = len(called.eqns) <= _SHORT or has_sites(called.jaxpr)
+    return is_plain and is_wanted and is_part_of_jax(called.jaxpr)
+
+
+def _opened(
+    jaxpr: Jaxpr, names: dict[Var, Atom], call: Any, has_sites: Callable[[Jaxpr], bool]
+) -> Iterator[Equation]:
+    """The equations, with the variables in `names` renamed. `call` is the source of the call."""
+    for eqn in jaxpr.eqns:
+        operands, source = _renamed(eqn.invars, names), eqn.source_info
+        if call is not None:  # JAX reuses the jaxpr, so its own tracebacks may be another call's.
+            source = call.replace(name_stack=call.name_stack + source.name_stack)
+        if _can_open(eqn, has_sites):
+            inner = eqn.params["jaxpr"].jaxpr
+            own = dict(zip(inner.invars, operands))
+            named = source.replace(
+                name_stack=source.name_stack.extend(f"jit({eqn.params['name']})")
+            )
+            yield from _opened(inner, own, named, has_sites)
+            names.update(zip(eqn.outvars, _renamed(inner.outvars, own)))
+        elif call is None:
+            is_same = all(a is b for a, b in zip(operands, eqn.invars))
+            yield eqn if is_same else eqn.replace(invars=operands)
+        else:
+            results = [v if isinstance(v, DropVar) else Var(v.aval) for v in eqn.outvars]
+            names.update(zip(eqn.outvars, results))
+            yield eqn.replace(invars=operands, outvars=results, source_info=source)
+
+
+def _renamed(atoms: Iterable[Atom], names: dict[Var, Atom]) -> list[Atom]:
+    return [a if isinstance(a, Literal) else names.get(a, a) for a in atoms]
+
+
+def needed(
+    eqns: Sequence[Equation],
+    results: Sequence[Atom],
+    reads: Mapping[Equation, Sequence[Atom]],
+) -> list[Equation]:
+    """The equations that have an effect or lead to a result, once some have other `reads`."""
+    live, kept = {a for a in results if isinstance(a, Var)}, []
+    for eqn in reversed(eqns):
+        if eqn.effects or not live.isdisjoint(eqn.outvars):
+            live.update(a for a in reads.get(eqn, eqn.invars) if isinstance(a, Var))
+            kept.append(eqn)
+    return kept[::-1]
+
+
+class Graph:
+    """The equations that matter, with the one that makes and those that use each variable."""
+
+    def __init__(self, jaxpr: Jaxpr, scope: Scope, has_sites: Callable[[Jaxpr], bool]) -> None:
+        names: dict[Var, Atom] = {}
+        eqns = list(_opened(jaxpr, names, None, has_sites))
+        self.scope, self.results = scope, _renamed(jaxpr.outvars, names)
+        self.eqns = needed(eqns, self.results, {})
+        self._returned = {a for a in self.results if isinstance(a, Var)}
+        self._makers = {v: eqn for eqn in self.eqns for v in eqn.outvars}
+        self._users: dict[Var, list[Equation]] = collections.defaultdict(list)
+        for eqn in self.eqns:
+            for atom in eqn.invars:
+                if isinstance(atom, Var):
+                    self._users[atom].append(eqn)
+
+    def maker(self, atom: Atom, *primitives: str) -> Equation | None:
+        """The equation that makes `atom`, unless `primitives` are named and it has another."""
+        eqn = None if isinstance(atom, Literal) else self._makers.get(atom)
+        return eqn if eqn and (not primitives or eqn.primitive.name in primitives) else None
+
+    def users(self, atom: Atom) -> Sequence[Equation]:
+        return () if isinstance(atom, Literal) else self._users[atom]
+
+    def only_user(self, var: Var, primitive: str) -> Equation | None:
+        """The equation with this primitive that uses `var`, if nothing else does."""
+        users = self._users[var]
+        is_only = len(users) == 1 and var not in self._returned
+        return users[0] if is_only and users[0].primitive.name == primitive else None
+
+    def constant(self, atom: Atom) -> Any:
+        """The number that fills `atom`, or None if it is not known."""
+        while eqn := self.maker(atom, "broadcast_in_dim", "pvary", "reshape", "copy"):
+            atom = eqn.invars[0]
+        return atom.val if isinstance(atom, Literal) and np.ndim(atom.val) == 0 else None
+
+    def comes_from_memory(self, atom: Atom) -> bool:
+        """Whether a kernel could read `atom` at no cost to a fusion."""
+        while eqn := self.maker(atom, "reshape", "squeeze"):
+            atom = eqn.invars[0]
+        eqn = self.maker(atom)
+        return self.scope.outermost if eqn is None else eqn.primitive.name in _UNFUSED
+
+    def goes_to_memory(self, var: Var) -> bool:
+        """Whether a kernel could write `var` at no cost to a fusion."""
+        is_returned = self.scope.outermost and var in self._returned
+        return is_returned or any(eqn.primitive.name in _UNFUSED for eqn in self._users[var])

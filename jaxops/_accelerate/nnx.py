@@ -1,0 +1,47 @@
+"""Keeps the changes that a function makes to Flax NNX objects. jaxops never imports Flax itself."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+_TAG = "jaxops.accelerate"
+Function = Callable[[tuple, dict[str, Any]], Any]
+"""It takes the positional and the keyword arguments."""
+
+
+def _nnx() -> Any:
+    return sys.modules["flax.nnx"]
+
+
+def is_object(value: Any) -> bool:
+    """Whether this is a module, a variable or another object whose state NNX tracks."""
+    return "flax.nnx" in sys.modules and isinstance(value, _nnx().Pytree | _nnx().Variable)
+
+
+def objects_in(tree: Any) -> list[Any]:
+    return list(filter(is_object, jax.tree.leaves(tree, is_leaf=is_object)))
+
+
+def on_states(function: Function, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Runs `function` on objects that are rebuilt from their states. `on_objects` calls this."""
+    args, kwargs = _nnx().from_tree((args, kwargs), ctxtag=_TAG, is_inner=True)
+    objects = objects_in((args, kwargs))
+
+    def snapshot() -> Any:
+        leaves, tree = jax.tree.flatten(_nnx().to_tree(objects))
+        return leaves, (tree, list(map(id, leaves)))
+
+    before = snapshot()
+    result = function(args, kwargs)
+    # An unchanged object may belong to an outer transformation, where NNX would refuse an update.
+    changed = objects if snapshot()[1] != before[1] else []
+    return _nnx().to_tree((changed, result), ctxtag=_TAG)
+
+
+def on_objects(function: Function, args: tuple, kwargs: dict[str, Any], update: bool) -> Any:
+    """Gives the objects' states to `function`, which ends in `on_states`, and may `update` them."""
+    with _nnx().update_context(_TAG):
+        states = function(*_nnx().to_tree((args, kwargs), ctxtag=_TAG))
+        return _nnx().from_tree(states, ctxtag=_TAG, is_inner=False)[1] if update else None

@@ -1,0 +1,28 @@
+"""The patterns. Each is a function of an equation and its `Graph`; see `rewrite.py`."""
+
+from collections.abc import Mapping, Sequence
+
+from jaxops._accelerate.patterns import gathers, phases, scatters, sums
+from jaxops._accelerate.rewrite import Pattern
+
+PATTERNS: Mapping[str, Sequence[Pattern]] = {
+    "gather": [gathers.gather],
+    "dynamic_slice": [gathers.one_row],
+    "scatter-add": [sums.into_segments, scatters.add],
+    "scatter-sub": [scatters.add],
+    "scatter-max": [scatters.extreme],
+    "scatter-min": [scatters.extreme],
+    "scatter-mul": [scatters.multiply],
+    "scatter": [scatters.assign],
+    "select_and_scatter_add": [scatters.pooling_gradient],
+    "reduce_sum": [sums.over_axes],
+    "dot_general": [sums.contraction],
+    "exp": [phases.exponential],
+    "complex": [phases.from_parts],
+    "add": [phases.from_sum],
+    "sub": [phases.from_sum],
+}
+"""The patterns that may end in each primitive, in the order in which they are tried."""
+
+STARTS = PATTERNS.keys() - {"reduce_sum", "dot_general", "add", "sub"} | {"sin"}
+"""Every site has one of these primitives, so a jaxpr without them need not be read."""

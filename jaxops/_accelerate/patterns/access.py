@@ -1,0 +1,197 @@
+"""lax's dimension numbers and modes, in the terms of jaxops's primitives.
+
+Those take a table ``(*batch, *outer, size, *inner)`` and give rows ``(*batch, *outer, *count,
+*inner)``. The dimensions of lax's table that are not read whole are merged into the one of `size`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, export, lax
+
+from jaxops._accelerate.graph import Equation
+from jaxops._math.indexing import position_dtype, to_positions
+
+_MODES = {
+    lax.GatherScatterMode.CLIP: "clip",
+    lax.GatherScatterMode.FILL_OR_DROP: "fill",
+    lax.GatherScatterMode.PROMISE_IN_BOUNDS: "promise",
+}
+
+
+def is_below(size: Any, limit: Any) -> bool:
+    """Whether a size that may be symbolic is known to be smaller."""
+    return not any(map(export.is_symbolic_dim, (size, limit))) and size < limit
+
+
+def shared_params(deterministic: bool, alone: bool = False) -> dict[str, Any]:
+    """The parameters that every indexing primitive gets."""
+    params = {"deterministic": deterministic, "implementation": "auto", "out_sharding": None}
+    return params | ({"alone": True} if alone else {})
+
+
+class Access(NamedTuple):
+    """How a lax gather reads its table, or a lax scatter writes it.
+
+    Attributes:
+        table: the table's shape.
+        indices: the shape of the indices, whose last axis has a start for each of `mapped`.
+        sizes: the shape of one slice of the table.
+        offsets: the dimensions of the rows that run along a slice.
+        collapsed: the table's dimensions that the rows lack, other than those of the batch.
+        mapped: the table's dimensions that the indices give starts in.
+        batch: the table's dimensions that it shares with the indices.
+        index_batch: where those are in the indices.
+        mode: "clip", "fill", or "promise", which clips when it reads and drops when it writes.
+    """
+
+    table: tuple
+    indices: tuple
+    sizes: tuple
+    offsets: tuple[int, ...]
+    collapsed: tuple[int, ...]
+    mapped: tuple[int, ...]
+    batch: tuple[int, ...]
+    index_batch: tuple[int, ...]
+    mode: str | None
+    is_sorted: bool
+    is_unique: bool
+
+    @classmethod
+    def of(cls, eqn: Equation) -> "Access":
+        """The access of a gather or a scatter, whose numbers have their fields in one order."""
+        (table, indices, *updates), params = (x.aval.shape for x in eqn.invars), eqn.params
+        numbers: Any = tuple(map(tuple, params["dimension_numbers"]))
+        offsets, collapsed, _, batch, _ = numbers
+        if updates:
+            window = (updates[0][d] for d in offsets)
+            sizes = [1 if d in collapsed + batch else next(window) for d in range(len(table))]
+        else:
+            sizes = params["slice_sizes"]
+        promises = bool(params["indices_are_sorted"]), bool(params["unique_indices"])
+        return cls._make(
+            (table, indices, tuple(sizes), *numbers, _MODES.get(params["mode"]), *promises)
+        )
+
+    def _dims(self) -> tuple[list[int], list[int], list[int]]:
+        """The table's outer dimensions, those that are merged, and the inner ones."""
+        rest = [d for d in range(len(self.table)) if d not in self.batch]
+        merged = [d for d in rest if d in self.collapsed or self.sizes[d] != self.table[d]]
+        outer = [d for d in rest if merged and d < merged[0]]
+        return outer, merged, [d for d in rest if d not in outer + merged]
+
+    @property
+    def _listed(self) -> list[int]:
+        return [d for d in range(len(self.indices) - 1) if d not in self.index_batch]
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.table[d] for d in self._dims()[1])
+
+    @property
+    def count(self) -> Any:
+        """How many slices each member of the batch has."""
+        return math.prod(self.indices[d] for d in self._listed)
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether a slice is a part of some dimension, and more than one element of it."""
+        return any(self.sizes[d] != 1 for d in self._dims()[1])
+
+    @property
+    def takes_rows(self) -> bool:
+        """Whether this is ``table[indices[..., 0]]``."""
+        rank, count = len(self.table), len(self.indices) - 1
+        is_whole = not self.batch and self.sizes[1:] == self.table[1:]
+        is_last = self.offsets == tuple(range(count, count + rank - 1))
+        return self.mapped == self.collapsed == (0,) and is_whole and is_last
+
+    def obstacle(self, eqn: Equation) -> str | None:
+        """Why jaxops cannot make this access, or None."""
+        avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+        if self.mode is None:
+            return f"its mode is {eqn.params['mode'].name.lower()}"
+        if any(aval.sharding.spec.unreduced or aval.sharding.spec.reduced for aval in avals):
+            return "an array of it is unreduced or reduced over a mesh axis"
+        if any(aval.memory_space != jax.memory.Space.Device for aval in avals):
+            return "an array of it is not in the device's memory"
+        if position_dtype(self.size) != jax.dtypes.canonicalize_dtype(position_dtype(self.size)):
+            return "its positions need 64 bits, and jax_enable_x64 is not set"
+        return None
+
+    def arranged_table(self, table: Array) -> Array:
+        outer, merged, inner = self._dims()
+        shape = [[self.table[d] for d in dims] for dims in ((*self.batch, *outer), inner)]
+        order = *self.batch, *outer, *merged, *inner
+        return table.transpose(order).reshape(*shape[0], self.size, *shape[1])
+
+    def lax_table(self, table: Array) -> Array:
+        """The inverse of `arranged_table`."""
+        order = [*self.batch, *(d for dims in self._dims() for d in dims)]
+        return table.reshape([self.table[d] for d in order]).transpose(_inverse(order))
+
+    def _row_order(self) -> list[int]:
+        """For each dimension of jaxops's rows, that of lax's."""
+        outer, merged, inner = self._dims()
+        kept = [d for d in range(len(self.table)) if d not in self.collapsed + self.batch]
+        of_table = dict(zip(kept, self.offsets))
+        rank = len(self.offsets) + len(self.indices) - 1
+        of_indices = [d for d in range(rank) if d not in self.offsets]
+        return [
+            *(of_indices[d] for d in self.index_batch),
+            *(of_table[d] for d in outer),
+            *(of_indices[d] for d in self._listed),
+            *(of_table[d] for d in merged + inner if d in of_table),
+        ]
+
+    def arranged_rows(self, rows: Array) -> Array:
+        return rows.transpose(self._row_order())
+
+    def lax_rows(self, rows: Array) -> Array:
+        return rows.transpose(_inverse(self._row_order()))
+
+    def positions(self, indices: Array, reads: bool) -> tuple[Array, dict[str, Any]]:
+        """The positions in the arranged table, and the parameters that give them lax's meaning."""
+        outer, merged, _ = self._dims()
+        starts = indices.transpose(*self.index_batch, *self._listed, indices.ndim - 1)
+        windows = [d for d in merged if d not in self.collapsed]
+        starts = lax.expand_dims(starts, range(starts.ndim - 1, starts.ndim - 1 + len(windows)))
+        params: dict[str, Any] = {"wrap_negative_indices": False, "op": "accelerate"}
+        params |= {"axis": len(self.batch) + len(outer), "batch_dims": len(self.batch)}
+        if list(self.mapped) == merged and len(merged) == 1 and not self.has_windows:
+            positions, clipping = starts[..., 0], "clip"
+            params |= {"indices_are_sorted": self.is_sorted, "unique_indices": self.is_unique}
+        else:
+            positions, clipping = self._merged_positions(starts, merged, windows), "wrap"
+        if self.mode != "promise":
+            return positions, params | {"mode": self.mode}
+        modes = (clipping, "fill") if reads else ("fill", clipping)
+        return positions, params | dict(zip(("mode", "transposed_mode"), modes))
+
+    def _merged_positions(self, starts: Array, merged: list[int], windows: list[int]) -> Array:
+        """A slice that is out of range gets its clipped positions less `size`, unless they clip."""
+        shape = *starts.shape[: starts.ndim - 1 - len(windows)], *(self.sizes[d] for d in windows)
+        dtype = position_dtype(self.size)
+        positions, inside, clipped = jnp.zeros(shape, dtype), jnp.ones((), bool), {}
+        for k, d in enumerate(self.mapped):
+            places = self.table[d] - self.sizes[d] + 1
+            clipped[d] = to_positions(starts[..., k], places, "clip", wrap_negative=False)
+            inside &= to_positions(starts[..., k], places, "fill", wrap_negative=False) < places
+        for d in merged:
+            positions = positions * self.table[d] + clipped.get(d, 0)
+            if d in windows:
+                axis = len(shape) - len(windows) + windows.index(d)
+                positions += lax.broadcasted_iota(dtype, shape, axis)
+        return (
+            positions
+            if self.mode == "clip"
+            else jnp.where(inside, positions, positions - self.size)
+        )
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return np.argsort(order).tolist()

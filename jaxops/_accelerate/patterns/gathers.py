@@ -1,0 +1,78 @@
+"""Gathers. Their gain is mostly in their gradients, which are scatters."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._accelerate.graph import Equation, Graph
+from jaxops._accelerate.patterns.access import Access, is_below, shared_params
+from jaxops._accelerate.rewrite import Leave, Replacement, Rewrite
+from jaxops._core.primitive import bind
+from jaxops._ops.indexing.primitives.slices import Fill, gather_p
+from jaxops._ops.indexing.routes.gather import FEWEST_KERNEL_BYTES
+
+_GRADIENT = "its gradient is then summed in float32 or wider, by a kernel where that is faster"
+
+
+def fill_of(eqn: Equation) -> Fill:
+    """The value that a gather gives for an index that it drops."""
+    value = eqn.params["fill_value"]
+    return Fill.of(0 if value is None else value, eqn.outvars[0].aval.dtype)
+
+
+def _take(options: tuple[Access, Fill, bool, bool], table: Array, indices: Array) -> Array:
+    access, fill, *flags = options
+    positions, params = access.positions(indices, reads=True)
+    params |= shared_params(*flags)
+    return access.lax_rows(
+        bind(gather_p, access.arranged_table(table), positions, fill=fill, **params)
+    )
+
+
+def gather(eqn: Equation, graph: Graph) -> Rewrite | Leave:
+    access, rows, ordered = Access.of(eqn), eqn.outvars[0].aval, graph.scope.deterministic
+    is_inexact = jnp.issubdtype(rows.dtype, jnp.inexact)
+    if not (jnp.issubdtype(rows.dtype, jnp.number) or rows.dtype == bool):
+        return Leave("gather", f"it reads {rows.dtype}")
+    if rows.size == 0 or 0 in access.table:
+        return Leave("gather", "it is empty")
+    if obstacle := access.obstacle(eqn):
+        return Leave("gather", obstacle, varies=is_inexact)
+    if access.has_windows and not (ordered and is_inexact):
+        return Leave("gather", "it reads parts of rows, which XLA does as fast")
+    is_large = not is_below(rows.size * rows.dtype.itemsize, FEWEST_KERNEL_BYTES)
+    alone = (
+        is_large and graph.comes_from_memory(eqn.invars[0]) and graph.goes_to_memory(*eqn.outvars)
+    )
+    # An outer vmap can make unique indices meet.
+    has_sums = is_inexact and (ordered or not access.is_unique)
+    if not (has_sums or is_large):
+        return Leave("gather", "it is too small for a kernel, and has no gradient to sum")
+    reason = "nothing fuses with it, so it may take a kernel" if alone else _GRADIENT
+    is_along_axis = access.batch and all(n == 1 for n in access.sizes)
+    replacement = Replacement(eqn, _take, (access, fill_of(eqn), ordered, alone), eqn.invars)
+    return Rewrite(
+        "gather", "take_along_axis" if is_along_axis else "gather", reason, [replacement]
+    )
+
+
+def _take_row(options: tuple[int, bool], table: Array, index: Array) -> Array:
+    axis, ordered = options
+    params = {"axis": axis, "batch_dims": 0, "mode": "clip", "wrap_negative_indices": False}
+    params |= shared_params(ordered) | {"fill": Fill.of(0, table.dtype), "op": "accelerate"}
+    return lax.expand_dims(bind(gather_p, table, index, **params), [axis])
+
+
+def one_row(eqn: Equation, graph: Graph) -> Rewrite | None:
+    """``table[i]`` for one traced `i`. An outer vmap would make it a gather of lax's."""
+    (table, *starts), sizes = eqn.invars, eqn.params["slice_sizes"]
+    aval, ordered = table.aval, graph.scope.deterministic
+    cut = [d for d, n in enumerate(sizes) if n != aval.shape[d]]
+    if len(cut) != 1 or sizes[cut[0]] != 1 or graph.constant(starts[cut[0]]) is not None:
+        return None
+    if not jnp.issubdtype(aval.dtype, jnp.inexact) or aval.size == 0:
+        return None
+    # XLA updates a loop's buffers in place only through a dynamic slice.
+    if (graph.scope.in_loop and not ordered) or aval.sharding.mesh.explicit_axes:
+        return None
+    replacement = Replacement(eqn, _take_row, (cut[0], ordered), [table, starts[cut[0]]])
+    return Rewrite("one row", "gather", f"under vmap, {_GRADIENT}", [replacement])

@@ -1,0 +1,113 @@
+"""Phase factors, which become `polar`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Literal
+
+from jaxops._accelerate.graph import Atom, Equation, Graph
+from jaxops._accelerate.rewrite import Leave, Replacement, Rewrite
+from jaxops._ops.phase.polar import polar
+
+_REASON = "one range reduction then serves sin and cos, at any angle"
+_DEPTH = 12
+"""How many equations back a proof looks. This keeps the walk linear."""
+_SAME_VALUES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "pvary", "slice", "copy"}
+_LINEAR = _SAME_VALUES | {"convert_element_type", "neg", "conj", "reduce_sum", "cumsum"}
+_REAL, _IMAGINARY = frozenset({0}), frozenset({1})
+
+
+def _parts(atom: Atom, graph: Graph, depth: int, known: dict[Any, Any]) -> frozenset[int]:
+    """Which of the real part, 0, and the imaginary part, 1, may be anything but zero or NaN."""
+    if isinstance(atom, Literal):
+        return frozenset(k for k, part in enumerate((np.real, np.imag)) if np.any(part(atom.val)))
+    if atom in known:
+        return known[atom]
+    parts = _REAL | _IMAGINARY if atom.aval.dtype.kind == "c" else _REAL
+    eqn = graph.maker(
+        atom, *_LINEAR, "add", "sub", "mul", "div", "dot_general", "complex", "real", "imag"
+    )
+    if eqn and depth:
+        name, (a, *rest) = (
+            eqn.primitive.name,
+            (_parts(x, graph, depth - 1, known) for x in eqn.invars),
+        )
+        if name in ("mul", "div", "dot_general"):
+            # A quotient by zero is not zero.
+            parts &= {i ^ k for i in a for k in rest[0]} if rest[0] or name != "div" else parts
+        elif name == "complex":
+            parts = a | (_IMAGINARY if rest[0] else frozenset())
+        elif name in ("real", "imag"):
+            parts = _REAL if int(name == "imag") in a else frozenset()
+        else:
+            parts &= a.union(*rest)
+    known[atom] = parts
+    return parts
+
+
+def _unit(_: None, z: Array) -> Array:
+    return polar(1 + lax.real(z), lax.imag(z))  # The real part is 0, or a NaN that must spread.
+
+
+def exponential(eqn: Equation, graph: Graph) -> Rewrite | Leave | None:
+    """``exp(1j * t)``"""
+    [z], pattern = eqn.invars, "complex exponential"
+    if z.aval.dtype.kind != "c" or eqn.params["accuracy"]:
+        return None
+    if _parts(z, graph, _DEPTH, {}) >= _REAL:
+        return Leave(pattern, "its argument may have a real part, and would overflow differently")
+    return Rewrite(pattern, "polar", _REASON, [Replacement(eqn, _unit, None, [z])])
+
+
+def _waves(atom: Atom, graph: Graph, name: str, depth: int = 6) -> Iterator[Equation]:
+    """The sines or the cosines that `atom` is a multiple of."""
+    eqn = graph.maker(atom, name, *_SAME_VALUES, "convert_element_type", "neg", "mul", "complex")
+    if eqn and eqn.primitive.name == name:
+        if atom.aval.dtype in (np.float32, np.float64) and not eqn.params["accuracy"]:
+            yield eqn
+    elif eqn and depth:
+        for operand in eqn.invars:
+            yield from _waves(operand, graph, name, depth - 1)
+
+
+def _are_equal(a: Atom, b: Atom, graph: Graph, depth: int = 4) -> bool:
+    """Whether two arrays are one, or are computed by the same arithmetic."""
+    if isinstance(a, Literal) and isinstance(b, Literal):
+        return a.aval == b.aval and np.asarray(a.val).tobytes() == np.asarray(b.val).tobytes()
+    first, second = (graph.maker(x, *_LINEAR, "add", "sub", "mul", "div") for x in (a, b))
+    if a is b or not (first and second and depth):
+        return a is b
+    is_same_step = (first.primitive, first.params) == (second.primitive, second.params)
+    pairs = zip(first.invars, second.invars)
+    return is_same_step and all(_are_equal(x, y, graph, depth - 1) for x, y in pairs)
+
+
+def _wave(name: str, angle: Array) -> Array:
+    return (lax.imag if name == "sin" else lax.real)(polar(1.0, angle))
+
+
+def from_parts(eqn: Equation, graph: Graph) -> Rewrite | None:
+    """``complex(r * cos(t), r * sin(t))``
+
+    Each sine and cosine of the angle becomes a part of ``polar(1, t)``, which XLA computes once.
+    That includes those of a gradient.
+    """
+    for real, imag in eqn.invars, eqn.invars[::-1]:
+        for cos in _waves(real, graph, "cos"):
+            for sin in _waves(imag, graph, "sin"):
+                if _are_equal(cos.invars[0], sin.invars[0], graph):
+                    users = [*graph.users(cos.invars[0]), *graph.users(sin.invars[0])]
+                    replacements = [
+                        Replacement(user, _wave, user.primitive.name, user.invars)
+                        for user in users
+                        if user.primitive.name in ("sin", "cos") and not user.params["accuracy"]
+                    ]
+                    return Rewrite("sin and cos", "polar", _REASON, replacements)
+    return None
+
+
+def from_sum(eqn: Equation, graph: Graph) -> Rewrite | None:
+    """``cos(t) + 1j * sin(t)``"""
+    return from_parts(eqn, graph) if eqn.outvars[0].aval.dtype.kind == "c" else None

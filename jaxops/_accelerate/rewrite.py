@@ -1,0 +1,46 @@
+"""What a pattern answers: a `Rewrite`, a `Leave`, or None for an equation that is no site."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from jax import Array
+
+from jaxops._accelerate.graph import Atom, Equation, Graph
+
+
+class Replacement(NamedTuple):
+    """``function(options, *operands)`` computes the one result of `eqn`.
+
+    It is traced once for each value of `options` and each set of types. Its result is given the
+    dtype, the weak type and the sharding of the equation's.
+    """
+
+    eqn: Equation
+    function: Callable[..., Array]
+    options: Hashable
+    operands: Sequence[Atom]
+
+
+class Rewrite(NamedTuple):
+    """A site that jaxops takes over. `pattern`, `op` and `reason` are those of its `Site`.
+
+    Attributes:
+        absorbs: equations that must have no other use, or the site's next pattern is tried.
+    """
+
+    pattern: str
+    op: str
+    reason: str
+    replacements: Sequence[Replacement]
+    absorbs: Sequence[Equation] = ()
+
+
+class Leave(NamedTuple):
+    """A site that stays as it is. `varies` says that its bits may differ from run to run."""
+
+    pattern: str
+    reason: str
+    varies: bool = False
+
+
+Pattern = Callable[[Equation, Graph], Rewrite | Leave | None]

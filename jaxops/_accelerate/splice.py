@@ -1,0 +1,68 @@
+"""Turns a `Replacement` into an equation that can stand in the place of the old one."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend import source_info_util
+
+from jaxops._accelerate.graph import Equation
+from jaxops._accelerate.rewrite import Replacement
+from jaxops._core.operands import convert
+
+_PREFIX = "jaxops."
+
+
+def spliced_op(eqn: Equation) -> str | None:
+    """The op of an equation that `Splicer` made, or None for any other."""
+    name = eqn.params["name"] if eqn.primitive.name == "jit" else ""
+    return name.removeprefix(_PREFIX) if name.startswith(_PREFIX) else None
+
+
+def _with_type(function: Callable[..., Array], aval: ShapedArray, *operands: Array) -> Array:
+    if aval.sharding.mesh.explicit_axes:  # The patterns then need not carry shardings through.
+        axes = aval.sharding.mesh.explicit_axes
+        function = jax.sharding.auto_axes(function, axes=axes, out_sharding=aval.sharding)
+    result = convert(function(*operands), aval.dtype, aval.weak_type)
+    missing = aval.manual_axis_type.varying - jax.typeof(result).manual_axis_type.varying
+    return lax.pcast(result, tuple(sorted(missing, key=str)), to="varying") if missing else result
+
+
+def _traced(op: str, function: Callable[..., Array], result: ShapedArray, avals: Any) -> Equation:
+    def call(*operands: Array) -> Array:
+        return _with_type(function, result, *operands)
+
+    call.__name__ = _PREFIX + op
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.disable_jit(False),
+        source_info_util.reset_name_stack(),
+    ):
+        [eqn] = jax.make_jaxpr(jax.jit(call))(*avals).eqns
+    if (actual := eqn.outvars[0].aval) != result:
+        raise TypeError(
+            f"accelerate: {op} gave {actual} in the place of {result}. This is a fault in jaxops."
+        )
+    return eqn
+
+
+class Splicer:
+    """Makes each replacement one call of `jax.jit`, which equal replacements share."""
+
+    def __init__(self) -> None:
+        self._calls: dict[Hashable, Equation] = {}
+
+    def equation(self, op: str, replacement: Replacement) -> Equation:
+        old, function, options, operands = replacement
+        result, avals = old.outvars[0].aval, tuple(atom.aval for atom in operands)
+        key = op, function, options, result, avals, old.ctx
+        if key not in self._calls:
+            with old.ctx.manager:
+                self._calls[key] = _traced(op, functools.partial(function, options), result, avals)
+        return self._calls[key].replace(
+            invars=list(operands), outvars=old.outvars, source_info=old.source_info
+        )

@@ -1,0 +1,82 @@
+"""Compares an accelerated function with the original, which is the oracle in this folder."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import subjaxprs
+
+from jaxops import accelerate, explain
+from targets import jaxops_equations
+
+
+def ops(function, *args, **kwargs):
+    return [site.op for site in explain(function, *args, **kwargs)]
+
+
+def primitives(function, *args):
+    """The names of jaxops's primitives in a function."""
+    return {eqn.primitive.name for eqn in jaxops_equations(jax.make_jaxpr(function)(*args).jaxpr)}
+
+
+def lax_sums(function, *args):
+    """How many of lax's scatter-adds of floats a function has."""
+
+    def count(jaxpr):
+        own = sum(
+            eqn.primitive is jax.lax.scatter_add_p
+            and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)
+            for eqn in jaxpr.eqns
+        )
+        return own + sum(map(count, subjaxprs(jaxpr)))
+
+    return count(jax.make_jaxpr(function)(*args).jaxpr)
+
+
+def assert_same(actual, expected):
+    """The same structure and types, and the same values up to rounding."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
+        assert jax.typeof(a) == jax.typeof(b)
+        if jnp.issubdtype(b.dtype, jnp.inexact):
+            a, b, tolerance = *(np.asarray(x).astype("c16") for x in (a, b)), jnp.finfo(b.dtype).eps
+            scale = np.abs(b[np.isfinite(b)]).max(initial=1)
+            np.testing.assert_allclose(a, b, rtol=0, atol=16 * float(tolerance) * scale)
+        else:
+            np.testing.assert_array_equal(a, b)
+
+
+def ramp(like):
+    """Small whole numbers, whose sums are exact in every dtype."""
+    return (jnp.arange(like.size).reshape(like.shape) % 3 + 1).astype(like.dtype)
+
+
+def with_derivatives(function):
+    """The value, and the JVP and the VJP in the inexact arguments."""
+
+    def differentiated(*args):
+        chosen = [k for k, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+        def of_chosen(*values):
+            given = dict(zip(chosen, values))
+            return function(*(given.get(k, x) for k, x in enumerate(args)))
+
+        if not chosen:
+            return function(*args)
+        primals = [args[k] for k in chosen]
+        value, vjp = jax.vjp(of_chosen, *primals)
+        tangent = jax.jvp(of_chosen, primals, list(map(ramp, primals)))[1]
+        # The tangent of a NaN means nothing.
+        return value, jnp.where(jnp.isnan(value), 0, tangent), vjp(ramp(value))
+
+    return differentiated
+
+
+def assert_same_with_derivatives(function, *args, deterministic=False):
+    """With the derivatives taken outside `accelerate`, and inside it."""
+    outside = with_derivatives(accelerate(function, deterministic=deterministic))
+    inside = accelerate(with_derivatives(function), deterministic=deterministic)
+    expected = jax.jit(with_derivatives(function))(*args)
+    for actual in jax.jit(lambda *args: (outside(*args), inside(*args)))(*args):
+        assert_same(actual, expected)
+    if deterministic:
+        assert lax_sums(outside, *args) == lax_sums(inside, *args) == 0

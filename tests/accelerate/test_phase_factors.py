@@ -1,0 +1,60 @@
+"""Which complex exponentials become polar."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from comparison import assert_same, assert_same_with_derivatives, ops, primitives
+from jaxops import accelerate, explain
+
+R, T = jnp.float32([2, -3, 0, 1]), jnp.float32([0.5, -2, 3, 1])
+PHASES = {
+    "product": lambda r, t: r * jnp.exp(1j * t),
+    "chain": lambda r, t: jnp.exp(-2j * np.pi * t[:, None] * r / 7),
+    "sum": lambda r, t: jnp.exp(1j * r - t * 0.5j),
+    "matrix": lambda r, t: jnp.exp(jnp.matmul(1j * r[:, None], t[None], precision="highest")),
+    "complex": lambda r, t: jnp.exp(lax.complex(jnp.zeros_like(t), t)),
+    "parts": lambda r, t: lax.complex(r * jnp.cos(t), r * jnp.sin(t)),
+    "euler": lambda r, t: jnp.cos(2 * t) - 1j * jnp.sin(2 * t),
+}
+
+
+@pytest.mark.parametrize("name", PHASES)
+def test_phase_factors_become_polar(name):
+    function = PHASES[name]
+    assert ops(function, R, T) == ["polar"]
+    assert primitives(accelerate(function), R, T) == {"polar"}
+    assert_same_with_derivatives(function, R, T)
+    angles = jnp.float32([np.inf, np.nan, 0, 1])
+    np.testing.assert_array_equal(
+        *(np.isnan(f(R, angles)) for f in (accelerate(function), function))
+    )
+
+
+def test_a_gradient_computes_no_other_sine():
+    gradient = jax.grad(lambda r, t: abs(PHASES["parts"](r, t).sum()), (0, 1))
+    text = str(jax.make_jaxpr(accelerate(gradient))(R, T))
+    assert "= polar" in text and "= sin" not in text and "= cos" not in text
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda r, t: jnp.exp(r + 1j * t),
+        lambda r, t: jnp.exp(1j * (1j * t)),
+        lambda r, t: jnp.exp((1e-3 + 1j) * t),
+        lambda r, t: jnp.exp(1j * lax.complex(r, t)),
+        lambda r, t: jnp.exp(t / (1j * r + 1)),
+    ],
+)
+def test_other_complex_exponentials_stay(function):
+    [site] = explain(function, R, T)
+    assert site.op is None and "real part" in site.reason
+    assert_same(accelerate(function)(R, T), function(R, T))
+
+
+def test_waves_of_two_angles_or_of_no_complex_number_are_no_site():
+    assert not explain(lambda r, t: lax.complex(jnp.cos(2 * t), jnp.sin(3 * t)), R, T)
+    assert not explain(lambda r, t: jnp.cos(t) + r * jnp.sin(t), R, T)
