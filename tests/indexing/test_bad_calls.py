@@ -33,6 +33,7 @@ OF_SEGMENT_OPS = [
     ({"data": 1.0}, ValueError, r"segment_ids, \(3,\); got \(\)"),
     ({"num_segments": -1}, ValueError, "num_segments must be 0 or more; got -1"),
     ({"num_segments": 2.0}, ValueError, "num_segments must be an integer.* got 2.0"),
+    ({"num_segments": True}, ValueError, "num_segments must be an integer, not a bool; got True"),
     ({"indices_are_sorted": None}, ValueError, "indices_are_sorted must be True or False"),
     ({"unique_indices": "yes"}, ValueError, "unique_indices must be True or False"),
 ]
@@ -78,6 +79,7 @@ OWN = {
         ({"segment_ids": IDS, "offsets": [0, 3]}, ValueError, "segment_ids or offsets; got both"),
         ({"segment_ids": IDS[:2]}, ValueError, r"segment_ids .* \(3,\); got \(2,\)"),
         ({"segment_ids": ONES}, TypeError, "segment_ids must be integers"),
+        ({"segment_ids": IDS, "num_segments": False}, ValueError, "not a bool; got False"),
         ({"num_segments": 2}, ValueError, "num_segments goes with segment_ids only"),
         ({"indices": IDS[None], "offsets": [0, 3]}, ValueError, "indices must have one axis"),
         ({"offsets": [0, 2, 1]}, ValueError, "offsets must not fall; got 2 and then 1"),

@@ -48,6 +48,8 @@ def checked_count(op: str, name: str, count: Any) -> Any:
     """A size that the caller gave."""
     if export.is_symbolic_dim(count):
         return count
+    if isinstance(count, bool | np.bool_):
+        raise ValueError(f"{op}: {name} must be an integer, not a bool; got {count}.")
     try:
         count = operator.index(count)
     except TypeError:
