@@ -234,6 +234,9 @@ def _take_along_axis(request: Request, x: Array, indices: Array) -> Array:
             f"{axis}; got the shapes {x.shape} and {indices.shape}."
         )
     check_rank("take_along_axis", params["out_sharding"], x.ndim)
+    if x.shape[axis] == 0 and any(x.shape[d] == 0 for d in others):
+        # There is no line to read, so NumPy takes any indices.
+        x = x.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
     # An axis of both operands is a batch, one of x alone is sliced, and one of the indices alone
     # only lists more of them.
     sliced = [d for d in others if indices.shape[d] == 1 and x.shape[d] != 1]
