@@ -494,6 +494,33 @@ def test_the_gradient_of_a_reduced_table():
     run_and_check("bags", mesh, (P(), P("x"), P("x")), wrap=wrap, out_sharding=P("x"))
 
 
+@pytest.mark.parametrize("name", ["gather", "scatter_add", "segment_mean", "largest-messages"])
+def test_reduced_operands_and_results(name):
+    reduced = P(reduced={"x"})
+
+    def wrap(function):
+        def on_reduced(x, *rest):
+            result = function(jax.sharding.reshard(x, reduced), *rest)
+            assert jax.typeof(result).sharding.spec.reduced == {"x"}
+            return jax.sharding.reshard(result, P())
+
+        return on_reduced
+
+    run_and_check(name, cpu_mesh(EXPLICIT), (P(), P(), P()), wrap=wrap, out_sharding=reduced)
+
+
+def test_gather_gives_and_takes_unreduced_rows():
+    mesh, table = cpu_mesh(EXPLICIT), np.arange(64, dtype="f4").reshape(16, 4)
+    [placed] = place(mesh, [table], [P("x")])
+    with jax.set_mesh(mesh):
+        rows = jaxops.gather(placed, [9, 0, 3], out_sharding=P(unreduced={"x"}))
+        assert rows.sharding.spec.unreduced == {"x"}
+        np.testing.assert_array_equal(jax.sharding.reshard(rows, P()), table[[9, 0, 3]])
+        np.testing.assert_array_equal(
+            jaxops.gather(rows, [2, 5], fill_value=1), [table[3], [1] * 4]
+        )
+
+
 def test_an_unreduced_result_is_refused():
     with jax.set_mesh(cpu_mesh(EXPLICIT)), pytest.raises(ValueError, match="cannot have unreduced"):
         jaxops.segment_sum(np.ones(4), [0, 1, 1, 0], out_sharding=P(unreduced={"x"}))

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core.errors import check_option
-from jaxops._core.op import Call, Implementation, Request, jitted, op
+from jaxops._core.op import Call, Implementation, Request, op
 from jaxops._core.operands import operand
 from jaxops._core.primitive import bind
 from jaxops._math.indexing import to_positions
@@ -28,6 +28,7 @@ from jaxops._ops.indexing.options import (
 )
 from jaxops._ops.indexing.primitives.slices import Fill, gather_p
 from jaxops._ops.indexing.quantized import Quantized
+from jaxops._ops.indexing.sharding.pending_sums import second_phase
 from jaxops._ops.indexing.sharding.slices import check_rank, with_dimensions
 
 Options = ParamSpec("Options")
@@ -134,7 +135,7 @@ def _take(x: Array, indices: Array, *, fill: Fill | None, **params: Any) -> Arra
     return bind(gather_p, x, indices, fill=fill or default_fill(x), **params)
 
 
-@jitted
+@second_phase
 def _gather(request: Request, x: Any, indices: Array) -> Any:
     take = _take_quantized if isinstance(x, Quantized) else _take
     return take(x, indices, batch_dims=0, **dict(request.options), **request.route)
@@ -223,7 +224,7 @@ def take_along_axis(
     return Call(_take_along_axis, (x, indices), implementation, options)
 
 
-@jitted
+@second_phase
 def _take_along_axis(request: Request, x: Array, indices: Array) -> Array:
     params = dict(request.options) | request.route
     x, axis = (x.reshape(x.size), 0) if params["axis"] is None else (x, params["axis"])

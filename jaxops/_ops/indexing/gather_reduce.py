@@ -9,7 +9,7 @@ from jax import Array, export, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.errors import check_option
-from jaxops._core.op import Call, Implementation, Request, jitted, op
+from jaxops._core.op import Call, Implementation, Request, op
 from jaxops._core.operands import (
     check_dtype,
     check_number,
@@ -35,6 +35,7 @@ from jaxops._ops.indexing.primitives.edges import gather_max_p, gather_sum_p
 from jaxops._ops.indexing.primitives.slices import sharding_of
 from jaxops._ops.indexing.quantized import Quantized
 from jaxops._ops.indexing.segments import as_mean, segment_sum
+from jaxops._ops.indexing.sharding.pending_sums import second_phase
 from jaxops._ops.indexing.sharding.slices import check_rank, with_dimensions
 
 _NAME = "gather_reduce"
@@ -287,7 +288,7 @@ def _reads_bytes(x: Quantized, reduce: str, dtype: np.dtype) -> bool:
     return reduce != "max" and not each_element and dtype.kind != "c" and x.shape[0] != 0
 
 
-@jitted
+@second_phase
 def _gather_reduce(
     request: Request,
     x: Any,

@@ -9,12 +9,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core.errors import check_option
-from jaxops._core.op import Call, Implementation, Request, jitted, op
+from jaxops._core.op import Call, Implementation, Request, op
 from jaxops._core.operands import check_number, common_type, convert, operand
 from jaxops._core.primitive import bind
 from jaxops._ops.indexing.indices import Indices, checked_indices, conform_lists
 from jaxops._ops.indexing.options import Mode, OutSharding, checked_axis, frozen, shared_params
 from jaxops._ops.indexing.primitives.slices import scatter_add_p, sharding_of
+from jaxops._ops.indexing.sharding.pending_sums import second_phase
 
 
 @op("x", "indices", "updates", conform=conform_lists("x", "indices", "updates"))
@@ -70,7 +71,7 @@ def scatter_add(
     return Call(_scatter_add, (x, indices, updates), implementation, options)
 
 
-@jitted
+@second_phase
 def _scatter_add(request: Request, x: Array, indices: Array, updates: Array) -> Array:
     check_number("scatter_add", "x", x)
     check_number("scatter_add", "updates", updates)

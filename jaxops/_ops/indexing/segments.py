@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core.op import Call, Implementation, Request, jitted, op
+from jaxops._core.op import Call, Implementation, Request, op
 from jaxops._core.operands import check_number, check_real, convert, operand, promote_inexact
 from jaxops._core.primitive import bind
 from jaxops._math.dtypes import working_dtype
@@ -17,6 +17,7 @@ from jaxops._ops.indexing.indices import Indices, checked_segments, conform_list
 from jaxops._ops.indexing.options import OutSharding, checked_fill, frozen, shared_params
 from jaxops._ops.indexing.primitives.extrema import segment_reduce_p, softmax
 from jaxops._ops.indexing.primitives.slices import scatter_add_p, sharding_of
+from jaxops._ops.indexing.sharding.pending_sums import second_phase
 from jaxops._ops.indexing.sharding.slices import check_rank, with_dimensions
 
 _segment_op = op("data", "segment_ids", conform=conform_lists("data", "segment_ids"))
@@ -120,7 +121,7 @@ def segment_sum(
     return _call("segment_sum", _sum, **locals())
 
 
-@jitted
+@second_phase
 def _sum(request: Request, data: Array, ids: Array) -> Array:
     check_number("segment_sum", "data", data)
     data = data.astype(int) if data.dtype == np.bool_ else data
@@ -150,7 +151,7 @@ def segment_mean(
     return _call("segment_mean", _mean, **locals())
 
 
-@jitted
+@second_phase
 def _mean(request: Request, data: Array, ids: Array) -> Array:
     check_number("segment_mean", "data", data)
     [data], params = promote_inexact(data), _table_params(request, data, ids)
@@ -220,12 +221,12 @@ def _extreme(reduction: str, request: Request, data: Array, ids: Array) -> Array
     return convert(filled, data.dtype, jax.typeof(data).weak_type)
 
 
-@jitted
+@second_phase
 def _max(request: Request, data: Array, ids: Array) -> Array:
     return _extreme("max", request, data, ids)
 
 
-@jitted
+@second_phase
 def _min(request: Request, data: Array, ids: Array) -> Array:
     return _extreme("min", request, data, ids)
 
@@ -254,7 +255,7 @@ def segment_softmax(
     return _call("segment_softmax", _softmax, **locals())
 
 
-@jitted
+@second_phase
 def _softmax(request: Request, data: Array, ids: Array) -> Array:
     check_real("segment_softmax", "data", data)
     [data], params = promote_inexact(data), _table_params(request, data, ids, out_sharding=False)
