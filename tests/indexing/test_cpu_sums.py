@@ -91,7 +91,8 @@ def test_sorted_ids_do_not_drift_wherever_their_long_run_lies(width):
 @pytest.mark.parametrize("size", [20_000, 10**6], ids=["dense", "sparse"])
 def test_a_long_sum_into_a_far_longer_table_does_not_drift(size):
     table, terms = draw(size), np.full(3000, 0.1, "f4")
-    for ids in skewed(3000, size), np.arange(3000, dtype="i4") - 2:
+    at_each_end = np.full(3000, 0, "i4"), np.full(3000, size - 1, "i4")
+    for ids in skewed(3000, size), np.arange(3000, dtype="i4") - 2, *at_each_end:
         total = jaxops.scatter_add(table, ids, terms, wrap_negative_indices=False)
         assert_close(total, wide(table) + sums(terms, ids, size))
 
@@ -127,6 +128,25 @@ def test_each_member_of_a_batch_has_its_own_sums(width):
     updates, ids = draw((71, 2003, width)), skewed((71, 2003), 9)
     totals = jax.vmap(lambda x, i: jaxops.segment_sum(x, i, 9))(updates, ids)
     assert_close(totals, [sums(*member, 9) for member in zip(updates, ids)])
+
+
+def test_each_member_of_a_batch_adds_a_long_sum_to_its_own_table():
+    tables, updates = draw((3, 4)), np.full((3, 3000), 0.1, "f4")
+    ids = np.repeat(np.int32([[0], [3], [1]]), 3000, 1)
+    totals = jax.vmap(jaxops.scatter_add)(tables, ids, updates)
+    assert_close(totals, wide(tables) + [sums(*member, 4) for member in zip(updates, ids)])
+
+
+def test_the_gradient_of_a_row_in_many_short_bags_does_not_drift():
+    bags, weights = np.ones((1500, 2), "i4"), np.full((1500, 2), 0.1, "f4")
+    gradient = jax.grad(lambda x: jaxops.gather_reduce(x, bags, weights=weights).sum())
+    assert_close(jax.jit(gradient)(draw((2, 20))), np.outer([0, 300], np.ones(20)))
+
+
+def test_weights_are_not_rounded_to_the_dtype_of_the_result():
+    x, weights = np.ones((2, 20), "f4"), np.float32([1 + 2**-10, -1])
+    total = jaxops.gather_reduce(x, [0, 1], weights=weights, dtype="bfloat16")
+    assert_close(total, np.full(20, 2**-10))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
