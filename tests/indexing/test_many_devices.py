@@ -521,6 +521,13 @@ def test_gather_gives_and_takes_unreduced_rows():
         )
 
 
+def test_take_along_axis_of_a_sharded_array_with_no_lines():
+    mesh = cpu_mesh(EXPLICIT)
+    [x] = place(mesh, [np.zeros((0, 0), "f4")], [P("x", "y")])
+    with jax.set_mesh(mesh):
+        assert jaxops.take_along_axis(x, np.zeros((0, 3), "i4")).shape == (0, 3)
+
+
 def test_an_unreduced_result_is_refused():
     with jax.set_mesh(cpu_mesh(EXPLICIT)), pytest.raises(ValueError, match="cannot have unreduced"):
         jaxops.segment_sum(np.ones(4), [0, 1, 1, 0], out_sharding=P(unreduced={"x"}))

@@ -26,7 +26,7 @@ from jaxops._ops.indexing.options import (
     is_key,
     shared_params,
 )
-from jaxops._ops.indexing.primitives.slices import Fill, gather_p
+from jaxops._ops.indexing.primitives.slices import Fill, gather_p, sharding_of
 from jaxops._ops.indexing.quantized import Quantized
 from jaxops._ops.indexing.sharding.pending_sums import second_phase
 from jaxops._ops.indexing.sharding.slices import check_rank, with_dimensions
@@ -237,7 +237,9 @@ def _take_along_axis(request: Request, x: Array, indices: Array) -> Array:
     check_rank("take_along_axis", params["out_sharding"], x.ndim)
     if x.shape[axis] == 0 and any(x.shape[d] == 0 for d in others):
         # There is no line to read, so NumPy takes any indices.
-        x = x.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        dims = [None if d == axis else d for d in range(x.ndim)]
+        sharding = with_dimensions(sharding_of(jax.typeof(x)), dims)
+        x = x.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :], out_sharding=sharding)
     # An axis of both operands is a batch, one of x alone is sliced, and one of the indices alone
     # only lists more of them.
     sliced = [d for d in others if indices.shape[d] == 1 and x.shape[d] != 1]
