@@ -113,10 +113,13 @@ class Graph:
         self._returned = {a for a in self.results if isinstance(a, Var)}
         self._makers = {v: eqn for eqn in self.eqns for v in eqn.outvars}
         self._users: dict[Var, list[Equation]] = collections.defaultdict(list)
+        self._fixed: set[Var] = set()
         for eqn in self.eqns:
             for atom in eqn.invars:
                 if isinstance(atom, Var):
                     self._users[atom].append(eqn)
+            if eqn.invars and not eqn.effects and all(map(self.is_fixed, eqn.invars)):
+                self._fixed.update(eqn.outvars)
 
     def maker(self, atom: Atom, *primitives: str) -> Equation | None:
         """The equation that makes `atom`, unless `primitives` are named and it has another."""
@@ -137,6 +140,10 @@ class Graph:
         while eqn := self.maker(atom, "broadcast_in_dim", "pvary", "reshape", "copy"):
             atom = eqn.invars[0]
         return atom.val if isinstance(atom, Literal) and np.ndim(atom.val) == 0 else None
+
+    def is_fixed(self, atom: Atom) -> bool:
+        """Whether `atom` is computed from literal numbers alone."""
+        return isinstance(atom, Literal) or atom in self._fixed
 
     def comes_from_memory(self, atom: Atom) -> bool:
         """Whether a kernel could read `atom` at no cost to a fusion."""

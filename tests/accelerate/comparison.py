@@ -19,12 +19,13 @@ def primitives(function, *args):
 
 
 def lax_sums(function, *args):
-    """How many of lax's scatter-adds of floats a function has."""
+    """How many of lax's scatter-adds of floats a function has, other than those of one slice."""
 
     def count(jaxpr):
         own = sum(
             eqn.primitive is jax.lax.scatter_add_p
             and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)
+            and eqn.invars[1].aval.size > 1
             for eqn in jaxpr.eqns
         )
         return own + sum(map(count, subjaxprs(jaxpr)))
@@ -71,12 +72,15 @@ def with_derivatives(function):
     return differentiated
 
 
-def assert_same_with_derivatives(function, *args, deterministic=False):
-    """With the derivatives taken outside `accelerate`, and inside it."""
+def assert_same_with_derivatives(function, *args, deterministic=False, oracle=None):
+    """With the derivatives taken outside `accelerate`, and inside it.
+
+    Those inside are lax's own. An `oracle` stands in for the function for those outside.
+    """
     outside = with_derivatives(accelerate(function, deterministic=deterministic))
     inside = accelerate(with_derivatives(function), deterministic=deterministic)
-    expected = jax.jit(with_derivatives(function))(*args)
-    for actual in jax.jit(lambda *args: (outside(*args), inside(*args)))(*args):
-        assert_same(actual, expected)
+    original = jax.jit(with_derivatives(function))(*args)
+    expected = jax.jit(with_derivatives(oracle))(*args) if oracle else original
+    assert_same(jax.jit(lambda *args: (outside(*args), inside(*args)))(*args), (expected, original))
     if deterministic:
         assert lax_sums(outside, *args) == lax_sums(inside, *args) == 0

@@ -83,7 +83,8 @@ def draw_scatter(rng, scatter, mode, windows, dtype):
     rows = lax.gather(table, indices, lax.GatherDimensionNumbers(*numbers), sizes)
     numbers = lax.ScatterDimensionNumbers(*numbers)
     function = functools.partial(scatter, dimension_numbers=numbers, mode=mode)
-    return function, table, indices, whole_numbers(rng, rows.shape, dtype)
+    last = np.int32([shape[d] - sizes[d] for d in numbers.scatter_dims_to_operand_dims])
+    return function, last, table, indices, whole_numbers(rng, rows.shape, dtype)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -93,21 +94,26 @@ def test_random_scatters(seed):
     dtype = rng.choice(["f4", "bfloat16", "c8"] if op == "scatter_add" else ["f4", "bfloat16"])
     # lax's derivative of a maximum can divide by zero for an index that breaks its promise.
     mode = MODES[seed % 3 if op == "scatter_add" else seed % 3 % 2]
-    function, table, indices, updates = draw_scatter(rng, scatter, mode, deterministic, dtype)
+    function, last, *args = draw_scatter(rng, scatter, mode, deterministic, dtype)
     if not deterministic and (op != "scatter_add" or seed % 3):
         start = {"scatter_add": 0, "segment_max": -np.inf, "segment_min": np.inf}[op]
         onto = function
         function = lambda table, *rest: onto(jnp.full_like(table, start), *rest)  # noqa: E731
-    args = table, indices, updates
+
+    def clipped_first(table, indices, updates):
+        """Before JAX 0.12, that derivative also divides by zero for an index that it clips."""
+        return function(table, jnp.clip(indices, 0, last), updates)
+
+    oracle = clipped_first if mode == "clip" and op != "scatter_add" else None
     assert ops(accelerate(function, deterministic=deterministic), *args) == [op]
-    assert_same_with_derivatives(function, *args, deterministic=deterministic)
+    assert_same_with_derivatives(function, *args, deterministic=deterministic, oracle=oracle)
 
 
 @pytest.mark.parametrize("seed", SEEDS[::3])
 def test_the_last_of_several_overwrites_wins(seed):
     """That is XLA's own order on a CPU."""
     rng = np.random.default_rng(seed)
-    function, *args = draw_scatter(rng, lax.scatter, MODES[seed // 3 % 3], False, "f4")
+    function, _, *args = draw_scatter(rng, lax.scatter, MODES[seed // 3 % 3], False, "f4")
     ordered = accelerate(function, deterministic=True)
     assert (ops(function, *args), ops(ordered, *args)) == ([None], ["segment_max"])
     on_cpu = jax.device_put(args, jax.devices("cpu")[0])

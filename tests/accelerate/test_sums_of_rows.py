@@ -33,7 +33,7 @@ PROGRAMS = {
     ),
     "messages": messages,
     "promised messages": lambda *args: messages(*args, mode="promise_in_bounds"),
-    "two axes of edges": lambda read, x, w, i, j: jax.ops.segment_sum(read(x, i), j, 4),
+    "two axes of edges": lambda read, x, w, i, j: jnp.zeros_like(x).at[j].add(read(x, i)),
     "dot products": lambda read, x, w, i, j: (read(x, i) * read(2 * x, j)).sum(-1),
 }
 

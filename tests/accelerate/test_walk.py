@@ -1,4 +1,4 @@
-"""accelerate reaches into control flow and custom derivatives, and keeps everything around a site."""
+"""accelerate reaches into control flow and custom derivatives, and keeps what is around a site."""
 
 import inspect
 

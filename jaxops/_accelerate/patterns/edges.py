@@ -14,10 +14,8 @@ from jax import Array, lax
 from jaxops._accelerate.patterns.access import shared_params
 from jaxops._accelerate.patterns.factors import Dims, aligned
 from jaxops._core.primitive import bind
-from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import position_dtype, to_positions
 from jaxops._ops.indexing.primitives.edges import gather_dot_p, gather_sum_p
-from jaxops._ops.indexing.primitives.slices import Fill
 
 
 class Rows(NamedTuple):
@@ -85,26 +83,31 @@ def _params(options: Sum, rank: int, modes: Any, are_sorted: Any) -> dict[str, A
     return params | shared_params(options.deterministic, options.alone)
 
 
-def _fill_terms(fill: Fill, outside: Array | None, weights: list[Array]) -> Array | None:
-    """What each edge adds by reading the fill value, or None if that is always 0."""
-    if outside is None or (fill.value == 0 and not weights):
-        return None
-    weight = weights[0] if weights else jnp.ones(outside.shape, fill.dtype)
-    outside = lax.expand_dims(outside, range(outside.ndim, weight.ndim))
-    # The inner mask keeps a NaN out of the gradients of the other weights.
-    weight = jnp.where(outside, weight, 0).astype(working_dtype(weight.dtype))
-    return jnp.where(outside, weight * fill.value.astype(weight.dtype), 0)
+def _filled(rows: Rows, outside: Any, weights: list[Array]) -> tuple[list[Array], Any]:
+    """The weights, and which edges add NaN by reading the fill value, or None if none can."""
+    if outside is None or (rows.fill.value == 0 and not weights):
+        return weights, None
+    outside = lax.expand_dims(outside, range(outside.ndim, weights[0].ndim if weights else 0))
+    if rows.fill.value == 0:
+        return weights, outside & ~jnp.isfinite(weights[0])
+    return [_times_nan(w, outside) for w in weights], outside
 
 
-def _plus(total: Array, fills: Array) -> Array:
-    return (total + lax.expand_dims(fills, range(fills.ndim, total.ndim))).astype(total.dtype)
+def _times_nan(x: Array, where: Array) -> Array:
+    """Unlike a selection, a product makes the gradient NaN there too."""
+    return x * jnp.where(where, np.nan, 1).astype(x.dtype)
+
+
+def _plus_nan(total: Array, where: Array) -> Array:
+    where = lax.expand_dims(where, range(where.ndim, total.ndim))
+    return total + jnp.where(where, np.nan, 0).astype(total.dtype)
 
 
 def into_segments(options: Sum, *arrays: Array) -> Array:
     access, [rows], operands = options.layout, options.rows, iter(arrays)
     (size, *row), edges = access.table, access.indices[:-1]
     source = _end(rows, operands, len(edges), len(edges) + len(row))
-    weights = _weights(options, operands, edges, tuple(row))
+    weights, spoilt = _filled(rows, source.outside, _weights(options, operands, edges, tuple(row)))
     targets = _positions(next(operands), size, access.mode)
     params = _params(
         options, len(edges), (rows.mode, access.mode), (rows.is_sorted, access.is_sorted)
@@ -115,12 +118,13 @@ def into_segments(options: Sum, *arrays: Array) -> Array:
     }
     total = bind(gather_sum_p, source.table, source.positions, targets, *weights, **params)
     total = total.reshape(access.table)
-    if (terms := _fill_terms(rows.fill, source.outside, weights)) is None:
+    if spoilt is None:
         return total
-    # Each term is 0 or NaN, so the order does not matter.
-    places = jnp.where(source.outside, targets, -1)
-    fills = jnp.zeros((size, *terms.shape[len(edges) :]), terms.dtype)
-    return _plus(total, fills.at[places].add(terms, mode="drop", wrap_negative_indices=False))
+    heads = spoilt.shape[len(edges) :]
+    places = jnp.where(spoilt.reshape(*edges, -1).any(-1), targets, -1)
+    at = jnp.zeros((size, *heads), np.int32).at[places]
+    flags = at.max(spoilt.astype(np.int32), mode="drop", wrap_negative_indices=False)
+    return _plus_nan(total, flags != 0)
 
 
 def _in_order(result: Array, shape: tuple, kept: tuple[int, ...]) -> Array:
@@ -140,6 +144,7 @@ def over_edges(options: Sum, *arrays: Array) -> Array:
 
     weights = list(map(in_bags, _weights(options, operands, shape[:rank], shape[rank:])))
     source = _end(rows, iter([table, in_bags(indices)]), len(groups) + 1, len(shape))
+    weights, spoilt = _filled(rows, source.outside, weights)
     params = _params(options, len(groups) + 1, (rows.mode, "fill"), (False, False))
     params |= {
         "table": (*source.positions.shape[:-1], 1),
@@ -147,8 +152,8 @@ def over_edges(options: Sum, *arrays: Array) -> Array:
     }
     targets = jnp.zeros((1,) * source.positions.ndim, np.int32)
     total = bind(gather_sum_p, source.table, source.positions, targets, *weights, **params)
-    if (terms := _fill_terms(rows.fill, source.outside, weights)) is not None:
-        total = _plus(total, terms.sum(len(groups), keepdims=True))
+    if spoilt is not None:
+        total = _plus_nan(total, spoilt.any(len(groups), keepdims=True))
     return _in_order(total, shape, kept)
 
 
@@ -173,7 +178,7 @@ def dot_products(options: Sum, *arrays: Array) -> Array:
             continue
         outside = lax.expand_dims(end.outside, range(rank, dots.ndim))
         if spoilt:
-            dots *= jnp.where(outside, np.nan, 1).astype(dots.dtype)
+            dots = _times_nan(dots, outside)
             continue
         # Zeros times a row that is not finite are NaN.
         is_bad = ~jnp.isfinite(other.table).all(range(dots.ndim, len(shape)))

@@ -73,10 +73,22 @@ def _source(factor: Factor, graph: Graph) -> Factor:
 def factors_of(atom: Atom, graph: Graph) -> list[Factor]:
     """The one or two factors of an array of floats."""
     whole = _source(Factor.of(atom), graph)
-    eqn = graph.maker(whole.atom, "mul")
+    eqn = graph.maker(whole.atom, "mul", "dot_general")
     if eqn is None or whole.axes != Factor.of(atom).axes:
         return [whole]
-    return sources([Factor.of(x, whole.dims) for x in eqn.invars], graph) or [whole]
+    dims = [whole.dims] * 2 if eqn.primitive.name == "mul" else _outer_product(eqn, whole.dims)
+    return sources(list(map(Factor.of, eqn.invars, dims)), graph) or [whole]
+
+
+def _outer_product(eqn: Equation, dims: Dims) -> list[Dims]:
+    """The axes of each operand of a `dot_general` with these `dims`, or nothing if it sums."""
+    contracted, batches = eqn.params["dimension_numbers"]
+    free = iter(dims[len(batches[0]) :])
+    return [
+        tuple(dims[batch.index(d)] if d in batch else next(free) for d in range(x.aval.ndim))
+        for x, batch in zip(eqn.invars, batches)
+        if not contracted[0]
+    ]
 
 
 def sources(factors: Sequence[Factor], graph: Graph) -> list[Factor]:

@@ -28,8 +28,10 @@ def _take(options: tuple[Access, Fill, bool, bool], table: Array, indices: Array
     )
 
 
-def gather(eqn: Equation, graph: Graph) -> Rewrite | Leave:
+def gather(eqn: Equation, graph: Graph) -> Rewrite | Leave | None:
     access, rows, ordered = Access.of(eqn), eqn.outvars[0].aval, graph.scope.deterministic
+    if access.count == 1 and graph.is_fixed(eqn.invars[1]):
+        return None  # It is a slice.
     is_inexact = jnp.issubdtype(rows.dtype, jnp.inexact)
     if not (jnp.issubdtype(rows.dtype, jnp.number) or rows.dtype == bool):
         return Leave("gather", f"it reads {rows.dtype}")
@@ -67,7 +69,7 @@ def one_row(eqn: Equation, graph: Graph) -> Rewrite | None:
     (table, *starts), sizes = eqn.invars, eqn.params["slice_sizes"]
     aval, ordered = table.aval, graph.scope.deterministic
     cut = [d for d, n in enumerate(sizes) if n != aval.shape[d]]
-    if len(cut) != 1 or sizes[cut[0]] != 1 or graph.constant(starts[cut[0]]) is not None:
+    if len(cut) != 1 or sizes[cut[0]] != 1 or graph.is_fixed(starts[cut[0]]):
         return None
     if not jnp.issubdtype(aval.dtype, jnp.inexact) or aval.size == 0:
         return None

@@ -16,6 +16,7 @@ _DEPTH = 12
 """How many equations back a proof looks. This keeps the walk linear."""
 _SAME_VALUES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "pvary", "slice", "copy"}
 _LINEAR = _SAME_VALUES | {"convert_element_type", "neg", "conj", "reduce_sum", "cumsum"}
+_ARITHMETIC = _LINEAR | {"add", "sub", "mul", "div", "complex", "real", "imag"}
 _REAL, _IMAGINARY = frozenset({0}), frozenset({1})
 
 
@@ -26,9 +27,7 @@ def _parts(atom: Atom, graph: Graph, depth: int, known: dict[Any, Any]) -> froze
     if atom in known:
         return known[atom]
     parts = _REAL | _IMAGINARY if atom.aval.dtype.kind == "c" else _REAL
-    eqn = graph.maker(
-        atom, *_LINEAR, "add", "sub", "mul", "div", "dot_general", "complex", "real", "imag"
-    )
+    eqn = graph.maker(atom, *_ARITHMETIC, "dot_general")
     if eqn and depth:
         name, (a, *rest) = (
             eqn.primitive.name,
@@ -62,8 +61,8 @@ def exponential(eqn: Equation, graph: Graph) -> Rewrite | Leave | None:
 
 
 def _waves(atom: Atom, graph: Graph, name: str, depth: int = 6) -> Iterator[Equation]:
-    """The sines or the cosines that `atom` is a multiple of."""
-    eqn = graph.maker(atom, name, *_SAME_VALUES, "convert_element_type", "neg", "mul", "complex")
+    """The sines or the cosines that `atom` is made of by a few steps of arithmetic."""
+    eqn = graph.maker(atom, name, *_ARITHMETIC)
     if eqn and eqn.primitive.name == name:
         if atom.aval.dtype in (np.float32, np.float64) and not eqn.params["accuracy"]:
             yield eqn
@@ -76,7 +75,7 @@ def _are_equal(a: Atom, b: Atom, graph: Graph, depth: int = 4) -> bool:
     """Whether two arrays are one, or are computed by the same arithmetic."""
     if isinstance(a, Literal) and isinstance(b, Literal):
         return a.aval == b.aval and np.asarray(a.val).tobytes() == np.asarray(b.val).tobytes()
-    first, second = (graph.maker(x, *_LINEAR, "add", "sub", "mul", "div") for x in (a, b))
+    first, second = (graph.maker(x, *_ARITHMETIC) for x in (a, b))
     if a is b or not (first and second and depth):
         return a is b
     is_same_step = (first.primitive, first.params) == (second.primitive, second.params)
