@@ -29,6 +29,7 @@ from jaxops.bench import (
 )
 from jaxops.bench.indexing import cases as indexing_cases
 from jaxops.bench.indexing import sweep
+from jaxops.bench.models import cases as model_cases
 from jaxops.bench.workload import on_cpu
 
 CASES = (
@@ -38,6 +39,7 @@ CASES = (
     | oscillator_cases.CASES
     | fourier_cases.CASES
     | indexing_cases.CASES
+    | model_cases.CASES
 )
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from jaxops.bench.indexing.sweep import Point
 from jaxops.bench.timing import Measurement
 
-_LINE = "{:<42}{:<8}{:>10}{:>8}{:>9}{:>10}{:>9}{:>10}{:>10}{:>9}"
+_LINE = "{:<42}{:<8}{:>10}{:>8}{:>9}{:>10}{:>9}{:>10}{:>10}{:>9}{:>12}"
 HEADER = _LINE.format(
-    "case", "route", "µs", "GB/s", "of copy", "JAX µs", "vs JAX", "torch µs", "vs torch", "temp MB"
+    *("case", "route", "µs", "GB/s", "of copy", "JAX µs", "vs JAX", "torch µs", "vs torch"),
+    *("temp MB", "wrapped µs"),
 )
 
 
@@ -27,6 +28,7 @@ def row(m: Measurement) -> str:
         *_peer(m.jax.values(), m.seconds),
         *_peer(m.torch.values(), m.seconds),
         "-" if m.temporary_bytes is None else f"{m.temporary_bytes / 1e6:.1f}",
+        _peer(m.wrapped.values(), m.seconds)[0],
     )
 
 

@@ -5,6 +5,7 @@ import functools
 import random
 import statistics
 import time
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class WrongResult(Exception):
 class Measurement:
     """The times, in seconds, of one route and of its peers in the same rounds.
 
+    `wrapped` has the times of plain forms inside `jaxops.accelerate`.
     `build_seconds` has the times to "trace", "lower" and "compile" the route, and
     `jax_build_seconds` has them for each plain form. JAX's caches may shorten a later case's.
     """
@@ -34,6 +36,7 @@ class Measurement:
     implementation: str
     seconds: float
     jax: dict[str, float]
+    wrapped: dict[str, float]
     torch: dict[str, float]
     copy_seconds: float | None
     traffic: int | None
@@ -179,6 +182,26 @@ def _call(work: Workload, function: Callable[..., Any]) -> Callable[[], Any]:
     return call
 
 
+def _checked(case: str, work: Workload, calls: Mapping[Any, Callable[[], Any]]) -> dict[str, float]:
+    """The error of each route. Those of the wrapped forms must pass too."""
+    expected = [calls["jax", work.reference]()] if work.reference else []
+    errors = {}
+    for (group, name), call in calls.items():
+        if group == "wrapped":
+            error = work.error(jax.block_until_ready(call()), *expected)
+            check(case, f"accelerate({name})", error, work.wrapped_tolerance)
+        elif group == "ours":
+            error = work.error(jax.block_until_ready(call()), *expected)
+            errors[name] = check(case, name, error, work.tolerance)
+            if work.repeatable and len({_fingerprint(call()) for _ in range(_FEWEST_ROUNDS)}) > 1:
+                raise WrongResult(f"{case} on {name}: the bits differ from run to run")
+    return errors
+
+
+def _fingerprint(result: Any) -> tuple[int, ...]:
+    return tuple(zlib.crc32(np.asarray(x).tobytes()) for x in jax.tree.leaves(result))
+
+
 def _noise(*, size: int) -> jax.Array:
     return jax.random.uniform(jax.random.key(0), (size,), np.float32)
 
@@ -196,13 +219,11 @@ def measure(case: str, work: Workload, routes: Sequence[str], torch: Any) -> lis
     routes = routes if work.routed else ["xla"]
     programs = {("ours", r): built(functools.partial(work.ours, r), r) for r in routes}
     programs |= {("jax", name): built(form) for name, form in work.jax_forms.items()}
+    programs |= {("wrapped", n): built(jaxops.accelerate(work.jax_forms[n])) for n in work.wrapped}
     calls: dict[Any, Contender] = {
         key: (_call(work, each.call), jax.block_until_ready) for key, each in programs.items()
     }
-    errors = {}
-    for route in routes:
-        error = work.error(jax.block_until_ready(calls["ours", route][0]()))
-        errors[route] = check(case, route, error, work.tolerance)
+    errors = _checked(case, work, {key: call for key, (call, _) in calls.items()})
 
     block = run(_noise, size=work.traffic // 8) if work.traffic else None
     if block is not None:
@@ -228,6 +249,7 @@ def measure(case: str, work: Workload, routes: Sequence[str], torch: Any) -> lis
             implementation=route,
             seconds=times["ours", route],
             jax=of("jax"),
+            wrapped=of("wrapped"),
             torch=of("torch"),
             copy_seconds=min(of("copy").values(), default=None),
             traffic=work.traffic,

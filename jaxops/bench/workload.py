@@ -1,7 +1,7 @@
 """What a benchmark case is made of."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,19 +26,28 @@ class Workload:
         eager: whether to time the calls without `jax.jit`.
         alone: the op to time through `jaxops.plan`, as a whole program, in place of `ours`.
         donated: whether each call is given its first operand to overwrite, and returns it.
+        wrapped: the plain forms that are also timed inside `jaxops.accelerate`.
+        wrapped_tolerance: the largest error of those that passes. They may sum in any order.
+        reference: a plain form whose result `error` takes as its second argument, in place of
+            NumPy's.
+        repeatable: whether to check that several calls give the same bits.
     """
 
     operands: tuple[Any, ...]
     ours: Callable[..., Any]
     jax_forms: Mapping[str, Callable[..., Any]]
     torch_forms: Mapping[str, TorchForm]
-    error: Callable[[Any], float]
+    error: Callable[..., float]
     tolerance: float
     traffic: int | None
     routed: bool = True
     eager: bool = False
     alone: str | None = None
     donated: bool = False
+    wrapped: Sequence[str] = ()
+    wrapped_tolerance: float = 0
+    reference: str | None = None
+    repeatable: bool = False
 
 
 Cases = dict[str, Callable[[], Workload]]

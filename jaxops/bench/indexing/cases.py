@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxops.bench.indexing import bags, lookups, messages, segments
-from jaxops.bench.indexing.task import Problem, Task
+from jaxops.bench.indexing.task import WITHOUT_DRIFT, Problem, Task
 from jaxops.bench.workload import Cases, Workload, on_cpu
 
 CASES: Cases = {}
@@ -17,9 +17,13 @@ def _workload(
     p: Problem,
     square: bool = False,
     deterministic: bool = True,
+    wraps: bool = True,
     **fields: Any,
 ) -> Workload:
-    """A CPU gets a 64th of the elements: an 8th of each side of a `square` problem."""
+    """A CPU gets a 64th of the elements: an 8th of each side of a `square` problem.
+
+    A case whose plain forms are those of another case `wraps` none of them.
+    """
     if on_cpu() and square:
         p = dataclasses.replace(p, size=p.size // 8, count=p.count // 8, width=p.width // 8)
     elif on_cpu():
@@ -33,6 +37,8 @@ def _workload(
         lambda result: task.error(result, *task.operands),
         tolerance=0 if task.exact else p.tolerance(deterministic),
         traffic=task.traffic,
+        wrapped=[name for name in task.jax_forms if wraps and name != WITHOUT_DRIFT],
+        wrapped_tolerance=0 if task.exact else p.tolerance(deterministic=False),
         **fields,
     )
 
@@ -67,7 +73,7 @@ _add(
 for _spread in "uniform", "zipf":
     _shard = Problem(50304, 2**15, 768, "bfloat16", _spread)
     _add(f"gather/gradient/shard/{_spread}", lookups.shard_of_gradient, _shard)
-_add("gather/alone/{}", lookups.gather, _ROWS, alone="gather")
+_add("gather/alone/{}", lookups.gather, _ROWS, alone="gather", wraps=False)
 _add("gather/inside/sum/{}", bags.by_gather, dataclasses.replace(_ROWS, bag=16))
 _add("gather/inside/sum-gradient/{}", bags.by_gather_gradient, dataclasses.replace(_ROWS, bag=16))
 _TABLES = Problem(2**14, 2**19, 256, bag=16)
@@ -94,7 +100,7 @@ for _kind, _problem in (
     ("scalars/many-rows", Problem(2**20, 2**24, 1)),
     ("triples", Problem(2**18, 2**24, 3)),
 ):
-    _add(f"segment_sum/{_kind}/fixed-order", segments.segment_sum, _problem)
+    _add(f"segment_sum/{_kind}/fixed-order", segments.segment_sum, _problem, wraps=False)
     _add(f"segment_sum/{_kind}/any-order", segments.segment_sum, _problem, deterministic=False)
 _add("segment_max/sorted/{}", segments.segment_max, _SORTED)
 _add("segment_softmax/sorted", segments.segment_softmax, dataclasses.replace(_SORTED, width=8))

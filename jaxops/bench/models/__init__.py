@@ -1,0 +1,1 @@
+"""Whole training steps in plain JAX, timed with and without `accelerate`."""
