@@ -125,7 +125,7 @@ def race(
         if not quick or once < 10 * seconds:  # The first call may have had to load its program.
             once = _burst(contender, 1 if once > seconds else 3, serial)
         fewest = 1 if quick else _FEWEST_ROUNDS
-        turns = int(np.clip(2 * rounds * seconds / once, fewest, rounds))
+        turns = int(np.clip((2 if quick else 4) * rounds * seconds / once, fewest, rounds))
         bursts[key] = int(np.clip(seconds / once, 1, 500)), turns
     times: dict[Any, list[float]] = {key: [] for key in contenders}
     shuffle = random.Random(0)

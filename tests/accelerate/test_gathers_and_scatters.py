@@ -126,6 +126,20 @@ def test_a_promise_clips_forward_and_drops_backward():
     assert (value, gradient.tolist()) == (8, [0, 2, 0])
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("limit, added", [(0, 4), (0, 3), (1, 4)])
+def test_only_the_usual_count_from_the_end_moves_into_the_op(mode, limit, added):
+    def function(x, i):
+        at = x.at[jnp.where(i < limit, i + added, i)]
+        return at.get(mode=mode, wrap_negative_indices=False)
+
+    args = jnp.arange(8.0).reshape(4, 2), jnp.int32([-9, -5, -4, -1, 0, 0, 3, 4])
+    for form in function, jax.grad(lambda *xs: function(*xs).sum()):
+        traced = jax.make_jaxpr(accelerate(form))(*args)
+        assert ("select_n" in str(traced)) == ((limit, added) != (0, 4))
+    assert_same_with_derivatives(function, *args)
+
+
 def test_the_table_shares_the_gradient_of_a_maximum_that_it_ties_for():
     def largest(data):
         return jax.ops.segment_max(data, jnp.int32([0, 0]), 1)[0]

@@ -56,6 +56,19 @@ def test_values_and_derivatives(program, read, rng):
     assert_same_with_derivatives(function, *args, deterministic=number % 2 == 1)
 
 
+@pytest.mark.parametrize(
+    "total", [lambda rows, j: rows.sum(0), lambda rows, j: jax.ops.segment_sum(rows, j, 2)]
+)
+@pytest.mark.parametrize("last", [4, 7])
+def test_a_long_sum_that_reads_a_fill_of_nan(total, last, rng):
+    def function(x, i, j):
+        return total(READS["nan"](x, i), j)
+
+    args = operands(rng)[0], np.int32([*rng.integers(0, 5, 39), last]), np.arange(40) % 2
+    assert ops(function, *args) == ["gather_reduce"]
+    assert_same_with_derivatives(function, *args)
+
+
 @pytest.mark.parametrize("program", ["weighted bags", "messages", "dot products"])
 def test_a_fill_of_zero_times_an_infinity_is_still_nan(program, rng):
     def function(*args):

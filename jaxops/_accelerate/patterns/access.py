@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
 
-from jaxops._accelerate.graph import Equation
+from jaxops._accelerate.graph import Atom, Equation, Graph
 from jaxops._math.indexing import position_dtype, to_positions
 
 _MODES = {
@@ -47,6 +47,7 @@ class Access(NamedTuple):
         batch: the table's dimensions that it shares with the indices.
         index_batch: where those are in the indices.
         mode: "clip", "fill", or "promise", which clips when it reads and drops when it writes.
+        wraps: whether a negative index counts from the end, which in lax it never does.
     """
 
     table: tuple
@@ -60,6 +61,7 @@ class Access(NamedTuple):
     mode: str | None
     is_sorted: bool
     is_unique: bool
+    wraps: bool = False
 
     @classmethod
     def of(cls, eqn: Equation) -> "Access":
@@ -73,9 +75,31 @@ class Access(NamedTuple):
         else:
             sizes = params["slice_sizes"]
         promises = bool(params["indices_are_sorted"]), bool(params["unique_indices"])
-        return cls._make(
-            (table, indices, tuple(sizes), *numbers, _MODES.get(params["mode"]), *promises)
-        )
+        mode = _MODES.get(params["mode"])
+        return cls._make((table, indices, tuple(sizes), *numbers, mode, *promises, False))
+
+    def with_given_indices(self, indices: Atom, graph: Graph) -> tuple["Access", Atom]:
+        """The access and the indices from before `jax.numpy` added the size to negative ones.
+
+        A kernel can do that itself, which saves a pass over the indices.
+        """
+        given = indices
+        while (eqn := graph.maker(given, "reshape", "broadcast_in_dim")) and _keeps_order(eqn):
+            given = eqn.invars[0]
+        if self._has_one_axis and (select := graph.maker(given, "select_n")):
+            test, given, added = (select.invars[k] for k in (0, 1, -1))
+            steps = (graph.maker(test, "lt"), 0), (graph.maker(added, "add"), self.size)
+            is_wide = given.aval.dtype.itemsize >= 4  # In fewer bits, that sum could overflow.
+            if (
+                is_wide
+                and is_below(self.size, 2**31)
+                and all(
+                    step and step.invars[0] is given and graph.constant(step.invars[1]) == number
+                    for step, number in steps
+                )
+            ):
+                return self._replace(wraps=True), given
+        return self, indices
 
     def _dims(self) -> tuple[list[int], list[int], list[int]]:
         """The table's outer dimensions, those that are merged, and the inner ones."""
@@ -101,6 +125,12 @@ class Access(NamedTuple):
     def has_windows(self) -> bool:
         """Whether a slice is a part of some dimension, and more than one element of it."""
         return any(self.sizes[d] != 1 for d in self._dims()[1])
+
+    @property
+    def _has_one_axis(self) -> bool:
+        """Whether each index is one position along one dimension of the table."""
+        merged = self._dims()[1]
+        return list(self.mapped) == merged and len(merged) == 1 and not self.has_windows
 
     @property
     def takes_rows(self) -> bool:
@@ -157,12 +187,13 @@ class Access(NamedTuple):
     def positions(self, indices: Array, reads: bool) -> tuple[Array, dict[str, Any]]:
         """The positions in the arranged table, and the parameters that give them lax's meaning."""
         outer, merged, _ = self._dims()
+        indices = indices.reshape(self.indices)
         starts = indices.transpose(*self.index_batch, *self._listed, indices.ndim - 1)
         windows = [d for d in merged if d not in self.collapsed]
         starts = lax.expand_dims(starts, range(starts.ndim - 1, starts.ndim - 1 + len(windows)))
-        params: dict[str, Any] = {"wrap_negative_indices": False, "op": "accelerate"}
+        params: dict[str, Any] = {"wrap_negative_indices": self.wraps, "op": "accelerate"}
         params |= {"axis": len(self.batch) + len(outer), "batch_dims": len(self.batch)}
-        if list(self.mapped) == merged and len(merged) == 1 and not self.has_windows:
+        if self._has_one_axis:
             positions, clipping = starts[..., 0], "clip"
             params |= {"indices_are_sorted": self.is_sorted, "unique_indices": self.is_unique}
         else:
@@ -191,6 +222,12 @@ class Access(NamedTuple):
             if self.mode == "clip"
             else jnp.where(inside, positions, positions - self.size)
         )
+
+
+def _keeps_order(eqn: Equation) -> bool:
+    """Whether a reshape or a broadcast only changes the shape."""
+    order = eqn.params.get("broadcast_dimensions") or eqn.params.get("dimensions") or ()
+    return list(order) == sorted(order) and eqn.invars[0].aval.size == eqn.outvars[0].aval.size
 
 
 def _inverse(order: Sequence[int]) -> list[int]:

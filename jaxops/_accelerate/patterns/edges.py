@@ -17,6 +17,9 @@ from jaxops._core.primitive import bind
 from jaxops._math.indexing import position_dtype, to_positions
 from jaxops._ops.indexing.primitives.edges import gather_dot_p, gather_sum_p
 
+_MANY_TERMS = 16
+"""With so many terms in each sum, a pass over the sums costs less than a weight for each term."""
+
 
 class Rows(NamedTuple):
     """A broadcast array with these `dims`, or if they are None, a table and indices into it."""
@@ -83,14 +86,21 @@ def _params(options: Sum, rank: int, modes: Any, are_sorted: Any) -> dict[str, A
     return params | shared_params(options.deterministic, options.alone)
 
 
-def _filled(rows: Rows, outside: Any, weights: list[Array]) -> tuple[list[Array], Any]:
-    """The weights, and which edges add NaN by reading the fill value, or None if none can."""
-    if outside is None or (rows.fill.value == 0 and not weights):
-        return weights, None
-    outside = lax.expand_dims(outside, range(outside.ndim, weights[0].ndim if weights else 0))
+def _filled(rows: Rows, end: _End, weights: list[Array], sums: int) -> tuple[str, list[Array], Any]:
+    """The mode and the weights that give the edges into so many `sums` their fill value.
+
+    The third result says which edges must still make their sums NaN, or is None if none can.
+    """
+    if end.outside is None or (rows.fill.value == 0 and not weights):
+        return rows.mode, weights, None
+    if not weights and end.outside.size >= _MANY_TERMS * sums:
+        return rows.mode, weights, end.outside
+    [weight] = weights or [jnp.ones(end.outside.shape, end.table.dtype)]
+    outside = lax.expand_dims(end.outside, range(end.outside.ndim, weight.ndim))
     if rows.fill.value == 0:
-        return weights, outside & ~jnp.isfinite(weights[0])
-    return [_times_nan(w, outside) for w in weights], outside
+        return rows.mode, weights, outside & ~jnp.isfinite(weight)
+    # The edge reads the nearest row with a weight of NaN, and a gradient in the rows drops it.
+    return "promise", [_times_nan(weight, outside)], None
 
 
 def _times_nan(x: Array, where: Array) -> Array:
@@ -107,11 +117,10 @@ def into_segments(options: Sum, *arrays: Array) -> Array:
     access, [rows], operands = options.layout, options.rows, iter(arrays)
     (size, *row), edges = access.table, access.indices[:-1]
     source = _end(rows, operands, len(edges), len(edges) + len(row))
-    weights, spoilt = _filled(rows, source.outside, _weights(options, operands, edges, tuple(row)))
+    weights = _weights(options, operands, edges, tuple(row))
+    mode, weights, spoilt = _filled(rows, source, weights, size)
     targets = _positions(next(operands), size, access.mode)
-    params = _params(
-        options, len(edges), (rows.mode, access.mode), (rows.is_sorted, access.is_sorted)
-    )
+    params = _params(options, len(edges), (mode, access.mode), (rows.is_sorted, access.is_sorted))
     params |= {
         "table": (*[1] * (len(edges) - 1), size),
         "weighting": "weights" if weights else "none",
@@ -144,8 +153,8 @@ def over_edges(options: Sum, *arrays: Array) -> Array:
 
     weights = list(map(in_bags, _weights(options, operands, shape[:rank], shape[rank:])))
     source = _end(rows, iter([table, in_bags(indices)]), len(groups) + 1, len(shape))
-    weights, spoilt = _filled(rows, source.outside, weights)
-    params = _params(options, len(groups) + 1, (rows.mode, "fill"), (False, False))
+    mode, weights, spoilt = _filled(rows, source, weights, math.prod(source.positions.shape[:-1]))
+    params = _params(options, len(groups) + 1, (mode, "fill"), (False, False))
     params |= {
         "table": (*source.positions.shape[:-1], 1),
         "weighting": "weights" if weights else "none",

@@ -51,7 +51,9 @@ def gather(eqn: Equation, graph: Graph) -> Rewrite | Leave | None:
         return Leave("gather", "it is too small for a kernel, and has no gradient to sum")
     reason = "nothing fuses with it, so it may take a kernel" if alone else _GRADIENT
     is_along_axis = access.batch and all(n == 1 for n in access.sizes)
-    replacement = Replacement(eqn, _take, (access, fill_of(eqn), ordered, alone), eqn.invars)
+    access, indices = access.with_given_indices(eqn.invars[1], graph)
+    options = access, fill_of(eqn), ordered, alone
+    replacement = Replacement(eqn, _take, options, [eqn.invars[0], indices])
     return Rewrite(
         "gather", "take_along_axis" if is_along_axis else "gather", reason, [replacement]
     )

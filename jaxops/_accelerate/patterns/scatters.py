@@ -57,14 +57,12 @@ def _add(options: tuple, indices: Array, updates: Array, *base: Array) -> Array:
 def add(eqn: Equation, graph: Graph) -> Rewrite | Leave:
     if leave := left_alone(eqn, graph):
         return leave
-    name, (base, indices, updates), ordered = (
-        eqn.primitive.name,
-        eqn.invars,
-        graph.scope.deterministic,
-    )
+    name, ordered = eqn.primitive.name, graph.scope.deterministic
+    base, indices, updates = eqn.invars
+    access, indices = Access.of(eqn).with_given_indices(indices, graph)
     is_zero = graph.constant(base) == 0
     operands = [indices, before_widening(updates, graph)] if is_zero else [indices, updates, base]
-    options = Access.of(eqn), name == "scatter-sub", ordered, graph.comes_from_memory(operands[1])
+    options = access, name == "scatter-sub", ordered, graph.comes_from_memory(operands[1])
     replacements = [
         Replacement(last, _add, (last.outvars[0].aval.dtype, *options), operands)
         for last in with_rounding(eqn, graph)

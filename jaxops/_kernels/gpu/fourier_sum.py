@@ -23,12 +23,17 @@ from jaxops._math.pins import unpinned
 MOST_DIMENSIONS = 8
 """A thread holds whole frequencies in its registers."""
 _REAL = np.dtype(np.float32)
-_SUMS = 16
-"""The most complex sums of a thread. Each takes four registers."""
-_CHANNELS = 16
-_OUTPUTS, _TERMS = 4, 4
 _THREADS = 2**18
-"""As many threads as an H100 holds at once."""
+"""As many threads as an H100 holds at once. With few channels, more of them even out the load."""
+
+
+def _share_of_a_thread(method: Method, channels: int) -> tuple[int, int, int]:
+    """The most channels and frequencies of a thread, and how many points it loads together.
+
+    Where a phase is cheap, loads limit the speed, so each point serves several frequencies. Each
+    sum takes four registers.
+    """
+    return (8, 4, 4 if channels <= 4 else 2) if method is IN_FLOAT64 else (16, 1, 1)
 
 
 def _row(buffer: Buffer, number: Array, width: int, dtype: np.dtype) -> list[Array]:
@@ -45,14 +50,13 @@ def fourier_sum(method: Method, c: Array, x: Parts, freq: Parts) -> Array:
     """What `_math.fourier_sum` computes, for complex64."""
     x_rows, freq_rows = method.of_points(x), method.of_frequencies(freq)
     (batch, all_channels, points), (_, frequencies, width) = c.shape, freq_rows.shape
-    groups = math.ceil(all_channels / _CHANNELS)
+    most = _share_of_a_thread(method, all_channels)
+    groups = math.ceil(all_channels / most[0])
     channels = math.ceil(all_channels / groups)
-    # Each loaded point serves several frequencies, since loads would otherwise limit the speed.
-    is_short = method is IN_FLOAT64
-    outputs = min(frequencies, _SUMS // channels, _OUTPUTS if is_short else 1)
-    terms = min(points, _TERMS if is_short else 1)  # They are loaded together.
+    outputs, terms = min(frequencies, most[1]), min(points, most[2])
     columns, steps = math.ceil(frequencies / outputs), math.ceil(points / terms)
-    shares = min(math.ceil(_THREADS / (batch * groups * columns)), math.ceil(steps / 8))
+    wanted = _THREADS * max(4 // channels, 1)
+    shares = min(math.ceil(wanted / (batch * groups * columns)), math.ceil(steps / 8))
     chunks = math.ceil(steps / shares / (CHUNK // terms))
     chunk = math.ceil(steps / shares / chunks)
     steps, threads = chunks * chunk * shares, batch * groups * shares * columns

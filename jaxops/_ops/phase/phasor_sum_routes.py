@@ -29,7 +29,7 @@ _ACCELERATOR = Tiling(terms=2**23, stored=lambda x: x)
 _FEW_TERMS = 4096
 """A sum of fewer terms is not worth compiling in two ways."""
 _FEW_TERMS_ON_CUDA = 2**23
-"""In integers the kernel takes 30 µs for so many. A branch on a GPU waits for the host."""
+"""With fewer, a GPU is as fast in integers, and is spared a branch, which waits for the host."""
 
 
 def result_shape(c: Any, *parts: Any) -> tuple:

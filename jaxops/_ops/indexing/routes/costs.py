@@ -8,6 +8,8 @@ from jaxops._math.indexing import Extents
 
 _BYTES = 4e6
 """What the memory moves in a µs."""
+_CACHE = 2**25
+"""An array of so many bytes stays in the cache, and is read again at twice the speed or more."""
 _CONTENTION = 0.8e-3
 """The least time between two atomics on one cache line of 32 floats."""
 
@@ -15,10 +17,11 @@ _CONTENTION = 0.8e-3
 def atomics(extents: Extents, itemsize: int, grouped: bool, reduction: str) -> float:
     """The time of XLA's scatter, for a result with this item size."""
     batch, outer, size, count, width = extents
+    narrow = 1.4e-6 + 30e-6 / width
     if reduction == "max":  # It skips the atomic for a term that changes nothing.
-        each, waiting = 1.4e-6, 0.0
+        each, waiting = narrow if grouped and width < 64 else 1.4e-6, 0.0
     else:
-        each = 2.5e-6 if not grouped else 1e-6 if width >= 64 else 1.4e-6 + 30e-6 / width
+        each = 2.5e-6 + 2e-6 / width if not grouped else 1.1e-6 if width >= 64 else narrow
         lines = max(1, batch * size * min(width, 32) / 32)
         # With the promise of order, XLA first adds up neighbours, so few atomics collide.
         waiting = 0 if grouped else batch * count * _CONTENTION / lines
@@ -26,12 +29,17 @@ def atomics(extents: Extents, itemsize: int, grouped: bool, reduction: str) -> f
     return max(batch * outer * count * width * each, waiting) + table
 
 
-def runs(extents: Extents, term_itemsize: int, itemsize: int, grouped: bool) -> float:
-    """The time of finding the runs, by a sort unless they are `grouped`, and of reducing them."""
+def runs(extents: Extents, term_itemsize: int, itemsize: int, grouped: bool, source: int) -> float:
+    """The time of finding the runs, by a sort unless they are `grouped`, and of reducing them.
+
+    The terms are read from an array of `source` elements.
+    """
     batch, outer, size, count, width = extents
     indices, row = batch * count, width * term_itemsize
     finding = 25 + indices * 3e-6 if grouped else 70 + indices * 55e-6
     terms = indices * outer * (row if grouped else max(row, 64))
+    if source * term_itemsize <= min(_CACHE, terms // 4):
+        terms //= 2
     table = batch * size * (outer * width * itemsize + 64)
     return finding + (terms + table) / _BYTES
 
@@ -39,7 +47,8 @@ def runs(extents: Extents, term_itemsize: int, itemsize: int, grouped: bool) -> 
 def integers(extents: Extents, in_shared_memory: bool, launches: int) -> float:
     """The time of the sums by integer atomics."""
     batch, outer, size, count, width = extents
-    updates = batch * outer * count * width * (5e-6 if in_shared_memory else 70e-6)
+    each = 70e-6 if not in_shared_memory else 3.5e-6 if launches == 1 else 5e-6
+    updates = batch * outer * count * width * each
     return 8 * launches + updates + batch * outer * size * width * 4 / _BYTES
 
 

@@ -173,7 +173,7 @@ def _reduce_kernel_wins(
         return problem.width > NARROW and elements >= least
     extents = Extents(1, problem.outer, problem.size, problem.count, problem.width)
     stored = elements if problem.width <= NARROW and not problem.grouped else 0
-    return gpu_sums.beats_atomics(reduction, extents, x.dtype, dtype, problem.grouped, stored)
+    return gpu_sums.beats_atomics(reduction, extents, x, dtype, problem.grouped, stored)
 
 
 def _dot_on_gpu(

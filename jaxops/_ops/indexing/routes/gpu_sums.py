@@ -72,14 +72,18 @@ def takes_integer_sums(dtype: np.dtype, extents: Extents, in_place: bool = False
 
 
 def beats_atomics(
-    reduction: str, extents: Extents, terms: np.dtype, result: np.dtype, grouped: bool, stored: int
+    reduction: str, extents: Extents, source: Array, result: np.dtype, grouped: bool, stored: int
 ) -> bool:
-    """Whether `reduced` is faster than XLA's atomics, even if `stored` elements cannot be fused."""
+    """Whether `reduced` is faster than XLA's atomics, even if `stored` elements cannot be fused.
+
+    The terms are `source`, or are gathered from it.
+    """
+    terms = source.dtype
     if reduction == "sum" and not grouped and takes_integer_sums(terms, extents):
         launches = 1 if integer_sums.sums_by_slice(extents) else 5
         kernels = costs.integers(extents, integer_sums.stays_in_shared_memory(extents), launches)
     else:
-        kernels = costs.runs(extents, terms.itemsize, result.itemsize, grouped)
+        kernels = costs.runs(extents, terms.itemsize, result.itemsize, grouped, source.size)
     kinds = {"min": ["max"], "softmax": ["max", "sum"]}.get(reduction, [reduction])
     atomics = sum(costs.atomics(extents, result.itemsize, grouped, kind) for kind in kinds)
     return kernels + costs.lost_fusion(stored, terms.itemsize) < atomics

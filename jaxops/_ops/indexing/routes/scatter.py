@@ -126,13 +126,14 @@ def _kernel_wins(
     is_small_extreme = reduction in ("max", "min") and updates.size < gpu_sums.LARGE_EXTREME
     if promises.deterministic and is_inexact and not is_small_extreme:
         return True
+    result = np.dtype(params.get("dtype") or updates.dtype)
+    is_rounded = reduction == "sum" and is_inexact and result != working_dtype(result)
+    if is_rounded and xla_sums.is_sparse(target, extents):
+        return True  # The XLA route sorts too.
     if base and extents.size > extents.count:
         return False  # In place, XLA has no table to clear.
-    result = np.dtype(params.get("dtype") or updates.dtype)
     stored = 0 if target.alone else updates.size
-    return gpu_sums.beats_atomics(
-        reduction, extents, updates.dtype, result, promises.grouped, stored
-    )
+    return gpu_sums.beats_atomics(reduction, extents, updates, result, promises.grouped, stored)
 
 
 def _splits_well(target: Target, updates: Array, indices: Array, *_: Array, **params: Any) -> bool:

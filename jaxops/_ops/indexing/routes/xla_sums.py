@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxops._core import compat
 from jaxops._core.target import Target
@@ -56,6 +57,19 @@ def _hints(target: Target, promises: Promises) -> dict[str, Any]:
     return {"indices_are_sorted": grouped, "unique_indices": promises.unique}
 
 
+def _by_rows(target: Target, lookup: Lookup, table: Array) -> Array:
+    """The result of many atomics, with its rows kept whole in memory.
+
+    To suit a neighbouring op, XLA may store it by columns, and the atomics then take four times as
+    long.
+    """
+    if target.platform != "cuda" or target.obstacle or target.partitioned:
+        return table
+    if table.ndim == lookup.axis + 1 or lookup.count < 4 * lookup.size:
+        return table
+    return with_layout_constraint(table, Layout(tuple(range(table.ndim))))
+
+
 def _one_row(lookup: Lookup, updates: Array) -> Array:
     """A table of one row is a plain sum."""
     kept = lookup.spread(lookup.positions == 0, updates.shape)
@@ -83,7 +97,8 @@ def _careful(
     is_float32 = jnp.finfo(working).bits == 32
     if uses_atomics(target):
         if not promises.deterministic:
-            return functools.partial(lookup.add, dtype=working, **_hints(target, promises))
+            hints = _hints(target, promises)
+            return lambda updates: _by_rows(target, lookup, lookup.add(updates, working, **hints))
         # The compiler would split a sort by gathering all the updates on each device.
         suits = row <= NARROW or target.partitioned
         if suits and target.x64 and is_float32 and lookup.count <= fixed_point.MOST_TERMS:
@@ -112,7 +127,7 @@ def _compacted(lookup: Lookup) -> tuple[Lookup, Lookup]:
     return lookup._replace(positions=slots, size=lookup.count), lookup._replace(positions=owners)
 
 
-def _is_sparse(target: Target, extents: Extents) -> bool:
+def is_sparse(target: Target, extents: Extents) -> bool:
     """Whether a table in the working dtype would cost far more than the updates and their sort.
 
     Sorting an index takes about as long as passing over 256 elements.
@@ -181,7 +196,8 @@ def summer(
         # A GPU moves the scatter into whatever the table is added to, which is faster still.
         if lookup.count == 1 and base is None and not uses_atomics(target):
             return _one_index(lookup, updates.astype(dtype))
-        return lookup.put(lax.scatter_add, start(base), updates, **_hints(target, promises))
+        table = lookup.put(lax.scatter_add, start(base), updates, **_hints(target, promises))
+        return _by_rows(target, lookup, table)
 
     if 0 in shape or 0 in rows:
         return lambda updates, base=None: start(base)
@@ -201,11 +217,11 @@ def summer(
         is_plain = short or (target.platform == "cpu" and not promises.deterministic)
     if is_plain and dtype == working_dtype(dtype):
         return in_place
-    is_sparse = _is_sparse(target, extents)
+    has_few = is_sparse(target, extents)
     if on_one_cpu:
         crowding = cpu_sums.Crowding(most, promises.grouped)
-        return functools.partial(_on_cpu, lookup, dtype, crowding, is_sparse)
-    if not is_sparse:
+        return functools.partial(_on_cpu, lookup, dtype, crowding, has_few)
+    if not has_few:
         dense = _careful(target, lookup, extents, dtype, promises)
         return lambda updates, base=None: finish(dense(updates), base)
 
@@ -249,5 +265,5 @@ def extreme(
         # A GPU has no atomic maximum of 16-bit floats, and imitating one is many times slower.
         working = working_dtype(table.dtype) if uses_atomics(target) else table.dtype
         hints = _hints(target, promises)
-        table = lookup.put(scatter, table.astype(working), terms, **hints)
+        table = _by_rows(target, lookup, lookup.put(scatter, table.astype(working), terms, **hints))
     return (from_key(table) if as_keys else table).astype(rows.dtype)
