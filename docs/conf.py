@@ -5,14 +5,10 @@ import shutil
 
 project = "jaxops"
 author = "the jaxops authors"
-extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_nb"]
 exclude_patterns = ["_build"]
 html_theme = "sphinx_book_theme"
 html_title = "jaxops"
-default_role = "code"
-autodoc_typehints = "none"
-autodoc_member_order = "bysource"
-napoleon_use_ivar = True
 myst_heading_anchors = 3
 nb_execution_mode = "off"  # The notebooks are stored with their outputs, and the tests run them.
 

@@ -1,4 +1,4 @@
-"""Fast, accurate JAX primitives: polar, exp, neg, gather and exact phases."""
+"""JAX primitives for exact phases and repeatable sums over indices, and `accelerate`."""
 
 import sys
 

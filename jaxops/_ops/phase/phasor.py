@@ -28,7 +28,9 @@ def phasor(x: ArrayLike | Split, freq: ArrayLike | Split) -> Call[Array]:
 
     The whole cycles of the product are dropped in integer arithmetic, so the phase does not decay
     as `x` grows. An int32 is taken exactly. A NumPy float64 or a Python float keeps 48 bits even
-    with x64 off; pass it through `split` if it must first enter a jitted function.
+    with x64 off; pass it through `split` if it must first enter `jit`, `grad` or `vmap`.
+
+    The derivatives use the exact phase, but are float32, and so are the sums in a gradient.
 
     Args:
         x: a position or a time: real numbers, or a `split` of them.

@@ -152,9 +152,9 @@ class Split:
     def cumsum(self, axis: int | None = None) -> "Split":
         """The running sum along an axis, or of the flattened array. Each is as accurate as `sum`.
 
-        Examples:
-            The phase of an oscillator, in two chunks:
+        The example is the phase of an oscillator, in two chunks.
 
+        Examples:
             >>> first = split(jnp.full(3, 440.0)).cumsum()
             >>> second = first[-1] + split(jnp.full(2, 441.0)).cumsum()
             >>> print(np.asarray(second))
@@ -170,7 +170,8 @@ def split(a: ArrayLike | Split) -> Split:
     """`a` as a high and a low float32: a `Split`, which `phasor` takes as either operand.
 
     With x64 off, JAX rounds a float64 argument of a jitted function to float32. Split it first,
-    outside the function, and its extra bits survive.
+    outside the function, and its extra bits survive. `grad` and `vmap` round the arguments that
+    they transform in the same way. Inside any of the three, `split` cannot bring those bits back.
 
     Examples:
         >>> pair = split(0.1)
