@@ -23,9 +23,11 @@ def spliced_op(eqn: Equation) -> str | None:
 
 
 def _with_type(function: Callable[..., Array], aval: ShapedArray, *operands: Array) -> Array:
-    if aval.sharding.mesh.explicit_axes:  # The patterns then need not carry shardings through.
-        axes = aval.sharding.mesh.explicit_axes
+    if axes := aval.sharding.mesh.explicit_axes:  # The patterns need not carry shardings through.
         function = jax.sharding.auto_axes(function, axes=axes, out_sharding=aval.sharding)
+        if aval.sharding.mesh.manual_axes:
+            # A residual with automatic axes cannot leave a `shard_map` that has explicit ones.
+            function = jax.checkpoint(function, prevent_cse=False)
     result = convert(function(*operands), aval.dtype, aval.weak_type)
     missing = aval.manual_axis_type.varying - jax.typeof(result).manual_axis_type.varying
     return lax.pcast(result, tuple(sorted(missing, key=str)), to="varying") if missing else result

@@ -131,6 +131,20 @@ def test_shard_map(check_vma):
     assert_same_with_derivatives(function, *args, deterministic=True)
 
 
+def test_a_gradient_through_a_shard_map_that_leaves_an_axis_explicit():
+    def local(x, ids):
+        return jax.ops.segment_sum(jnp.tanh(x[ids]), ids, len(x))
+
+    def loss(x, ids):
+        specs = {"in_specs": (P(), P("x")), "out_specs": P("x"), "axis_names": {"x"}}
+        return (jax.shard_map(local, **specs)(x, ids) ** 2).sum()
+
+    mesh = cpu_mesh(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        args = place(mesh, [X, IDS], [P(), P("x")])
+        assert_same(*(jax.jit(jax.grad(f))(*args) for f in (accelerate(loss), loss)))
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_data_parallel_gradients_keep_their_shardings_and_gather_nothing(kind):
     def loss(x, ids):
