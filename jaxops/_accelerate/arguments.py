@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -89,6 +90,11 @@ def _is_cached(kind: type, name: str) -> bool:
     return isinstance(getattr(kind, name, None), functools.cached_property)
 
 
+def _is_equinox_state(value: Any) -> bool:
+    """Its `set` returns a new state, and changes the old one only to mark it as used."""
+    return "equinox.nn" in sys.modules and isinstance(value, sys.modules["equinox.nn"].State)
+
+
 def refusing_changes(
     function: Callable[..., Any], is_tracked: Callable[[Any], bool]
 ) -> Callable[..., Any]:
@@ -102,7 +108,7 @@ def refusing_changes(
         pending = [*args, *kwargs.values()]
         while pending:
             value = pending.pop()
-            if id(value) not in seen and not is_tracked(value):
+            if id(value) not in seen and not (is_tracked(value) or _is_equinox_state(value)):
                 seen[id(value)] = value, _contents(value)
                 pending += seen[id(value)][1]
         result = function(*args, **kwargs)

@@ -50,3 +50,11 @@ def test_an_equinox_model_with_static_leaves():
         return eqx.filter_grad(lambda model: model(jnp.ones(3))[TOKENS].sum())(model)
 
     assert_same(eqx.filter_jit(accelerate(step))(model), eqx.filter_jit(step)(model))
+
+
+def test_an_equinox_state_can_be_set():
+    def count(layer, state):
+        return state.set(layer.batch_counter, state.get(layer.batch_counter) + 1)
+
+    layer, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", mode="batch")
+    assert accelerate(count)(layer, state).get(layer.batch_counter) == 1
