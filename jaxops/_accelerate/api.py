@@ -51,11 +51,12 @@ def accelerate(
     """
     _check_callable("accelerate", f)
     scope = Scope(checked_flag("accelerate", "deterministic", deterministic), outermost=True)
+    function, owner = nnx.unbound(f)
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)
     def accelerated(has_objects: bool, arguments: Packed) -> Packed:
         arguments.check_hashable()
-        return Packed.of(Walk().call(scope, _pure(f, has_objects), *arguments.unpacked()))
+        return Packed.of(Walk().call(scope, _pure(function, has_objects), *arguments.unpacked()))
 
     def run(has_objects: bool, args: tuple, kwargs: dict[str, Any]) -> Any:
         return accelerated(has_objects, Packed.of((args, kwargs))).unpacked()
@@ -63,7 +64,7 @@ def accelerate(
     # The attributes of a callable object, such as a module's layers, are not copied.
     @functools.wraps(f, updated=())
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return _with_objects(run, args, kwargs, update=True)
+        return _with_objects(run, (*owner, *args), kwargs, update=True)
 
     _DETERMINISTIC[wrapper] = scope.deterministic
     return wrapper
@@ -94,14 +95,15 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sites:
     known = (option for function, option in _DETERMINISTIC.items() if function is f)
     option, walk = next(known, None), Walk(raises=False)
     scope, f = Scope(bool(option), outermost=True), f if option is None else vars(f)["__wrapped__"]
+    function, owner = nnx.unbound(f)
 
     def trace(has_objects: bool, args: tuple, kwargs: dict[str, Any]) -> None:
         def walked(arguments: Packed) -> None:
-            walk.call(scope, _pure(f, has_objects), *arguments.unpacked())
+            walk.call(scope, _pure(function, has_objects), *arguments.unpacked())
 
         jax.eval_shape(walked, Packed.of((args, kwargs)))
 
-    _with_objects(trace, args, kwargs, update=False)
+    _with_objects(trace, (*owner, *args), kwargs, update=False)
     return Sites(
         Site(source_of(eqn), x.pattern, x.op if isinstance(x, Rewrite) else None, x.reason)
         for eqn, x in walk.found

@@ -1,6 +1,7 @@
 """Keeps the changes that a function makes to Flax NNX objects. jaxops never imports Flax itself."""
 
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,15 @@ def is_object(value: Any) -> bool:
 
 def objects_in(tree: Any) -> list[Any]:
     return list(filter(is_object, jax.tree.leaves(tree, is_leaf=is_object)))
+
+
+def unbound(f: Callable[..., Any]) -> tuple[Callable[..., Any], tuple]:
+    """A function and its first arguments. A module that owns `f` is one, to have its state read."""
+    if is_object(f):
+        return type(f).__call__, (f,)
+    if isinstance(f, types.MethodType) and is_object(f.__self__):
+        return f.__func__, (f.__self__,)
+    return f, ()
 
 
 def on_states(function: Function, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -71,6 +71,19 @@ def test_nnx_grad_outside():
     assert_same(*(jax.tree.leaves(nnx.grad(f)(Model())) for f in (accelerate(loss), loss)))
 
 
+@pytest.mark.parametrize("method", [lambda model: model, lambda model: model.__call__])
+def test_an_accelerated_module_reads_and_keeps_its_state(method):
+    def results(wrap):
+        model = Model()
+        function = wrap(method(model))
+        first = function(TOKENS)
+        model.embed.embedding[...] += 1
+        return first, function(TOKENS), model.norm.mean[...]
+
+    assert ops(method(Model()), TOKENS) == ["gather", "gather"]
+    assert_same(results(accelerate), results(lambda f: f))
+
+
 def test_a_change_to_a_module_that_is_closed_over_raises():
     model = Model()
     with pytest.raises(Exception, match="trace level"):
