@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 from jax import lax
 
-from comparison import assert_same, assert_same_with_derivatives, lax_sums, ops, primitives
+from comparison import (
+    assert_same,
+    assert_same_with_derivatives,
+    lax_sums,
+    ops,
+    primitives,
+    with_derivatives,
+)
 from jaxops import accelerate, explain
 
 SEEDS = range(18 * int(os.environ.get("JAXOPS_STACKS", 1)))
@@ -167,6 +174,30 @@ def test_one_row_under_an_outer_vmap():
 
 
 X, I = jnp.arange(12.0).reshape(4, 3), jnp.int32([3, 0, 3, 9])  # noqa: E741
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, i: x[i, 1 - i], lambda x, i: lax.dynamic_slice(x, (i - 1, 1), (2, 2)), jnp.roll],
+    ids=["element", "window", "roll"],
+)
+def test_any_slice_has_a_fixed_order_under_an_outer_vmap(function):
+    def mapped(f):
+        return with_derivatives(lambda x: jax.vmap(f, (None, 0))(x, I))
+
+    ordered = mapped(accelerate(function, deterministic=True))
+    assert lax_sums(mapped(function), X) > 0 == lax_sums(ordered, X)
+    assert_same(jax.jit(ordered)(X), jax.jit(mapped(function))(X))
+    assert ops(function, X, I[0]) == []
+
+
+def test_what_is_in_the_hosts_memory_stays_with_lax():
+    def function(*args):
+        x, i, one = jax.device_put(args, jax.memory.Space.Host)
+        row = lax.dynamic_index_in_dim(x, one, allow_negative_indices=False)
+        return row, lax.gather(x, i, lax.GatherDimensionNumbers((1,), (0,), (0,)), (1, 3))
+
+    assert ops(function, X, I[:, None], I[0]) == [None]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from jaxops._accelerate.rewrite import Pattern
 
 PATTERNS: Mapping[str, Sequence[Pattern]] = {
     "gather": [gathers.gather],
-    "dynamic_slice": [gathers.one_row],
+    "dynamic_slice": [gathers.one_slice],
     "scatter-add": [sums.into_segments, scatters.add],
     "scatter-sub": [scatters.add],
     "scatter-max": [scatters.extreme],

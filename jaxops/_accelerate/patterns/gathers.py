@@ -66,17 +66,26 @@ def _take_row(options: tuple[int, bool], table: Array, index: Array) -> Array:
     return lax.expand_dims(bind(gather_p, table, index, **params), [axis])
 
 
-def one_row(eqn: Equation, graph: Graph) -> Rewrite | None:
-    """``table[i]`` for one traced `i`. An outer vmap would make it a gather of lax's."""
-    (table, *starts), sizes = eqn.invars, eqn.params["slice_sizes"]
+def _take_slice(access: Access, table: Array, *starts: Array) -> Array:
+    return _take((access, Fill.of(0, table.dtype), True, False), table, jnp.stack(starts))
+
+
+def one_slice(eqn: Equation, graph: Graph) -> Rewrite | None:
+    """A slice at a traced start, such as ``table[i]``. An outer vmap would make it a gather."""
+    (table, *starts), sizes = eqn.invars, tuple(eqn.params["slice_sizes"])
     aval, ordered = table.aval, graph.scope.deterministic
-    cut = [d for d, n in enumerate(sizes) if n != aval.shape[d]]
-    if len(cut) != 1 or sizes[cut[0]] != 1 or graph.is_fixed(starts[cut[0]]):
+    cut = tuple(d for d, n in enumerate(sizes) if n != aval.shape[d])
+    starts, dims = [starts[d] for d in cut], tuple(range(aval.ndim))
+    if all(map(graph.is_fixed, starts)) or 0 in sizes:
         return None
-    if not jnp.issubdtype(aval.dtype, jnp.inexact) or aval.size == 0:
+    access = Access(aval.shape, (len(cut),), sizes, dims, (), cut, (), (), "clip", False, False)
+    if not jnp.issubdtype(aval.dtype, jnp.inexact) or access.obstacle(eqn):
         return None
+    is_row = len(cut) == 1 and sizes[cut[0]] == 1
     # XLA updates a loop's buffers in place only through a dynamic slice.
-    if (graph.scope.in_loop and not ordered) or aval.sharding.mesh.explicit_axes:
+    if not ordered and (not is_row or graph.scope.in_loop or aval.sharding.mesh.explicit_axes):
         return None
-    replacement = Replacement(eqn, _take_row, (cut[0], ordered), [table, starts[cut[0]]])
-    return Rewrite("one row", "gather", f"under vmap, {_GRADIENT}", [replacement])
+    function, options = (_take_row, (cut[0], ordered)) if is_row else (_take_slice, access)
+    replacement = Replacement(eqn, function, options, [table, *starts])
+    pattern = "one row" if is_row else "one slice"
+    return Rewrite(pattern, "gather", f"under vmap, {_GRADIENT}", [replacement])
