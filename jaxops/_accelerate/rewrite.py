@@ -36,11 +36,17 @@ class Rewrite(NamedTuple):
 
 
 class Leave(NamedTuple):
-    """A site that stays as it is. `varies` says that its bits may differ from run to run."""
+    """A site that stays as it is.
+
+    Attributes:
+        varies: whether its bits may differ from run to run.
+        gradient_varies: whether those of its gradient may, so that taking it must raise.
+    """
 
     pattern: str
     reason: str
     varies: bool = False
+    gradient_varies: bool = False
 
 
 Pattern = Callable[[Equation, Graph], Rewrite | Leave | None]

@@ -52,6 +52,19 @@ def _traced(op: str, function: Callable[..., Array], result: ShapedArray, avals:
     return eqn
 
 
+def without_derivative(eqn: Equation, message: str) -> Equation:
+    """An equation like `eqn`, which raises a ValueError if it is differentiated."""
+
+    def refuse(*_: Any) -> Any:
+        raise ValueError(message)
+
+    function = jax.custom_jvp(lambda *operands: eqn.primitive.bind(*operands, **eqn.params))
+    function.defjvp(refuse)
+    with eqn.ctx.manager:
+        [call] = jax.make_jaxpr(function)(*(atom.aval for atom in eqn.invars)).eqns
+    return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
+
+
 class Splicer:
     """Makes each replacement one call of `jax.jit`, which equal replacements share."""
 

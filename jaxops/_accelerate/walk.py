@@ -13,7 +13,7 @@ from jaxops._accelerate.graph import Equation, Graph, Scope, is_part_of_jax, nee
 from jaxops._accelerate.patterns import PATTERNS, STARTS
 from jaxops._accelerate.report import source_of
 from jaxops._accelerate.rewrite import Leave, Rewrite
-from jaxops._accelerate.splice import Splicer, spliced_op
+from jaxops._accelerate.splice import Splicer, spliced_op, without_derivative
 
 _LOOPS = {"scan", "while"}
 _CALLS = _LOOPS | {
@@ -31,6 +31,22 @@ Finding = tuple[Equation, Rewrite | Leave]
 def _has_users_rules(eqn: Equation) -> bool:
     is_custom = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
     return is_custom and not is_part_of_jax(eqn.params["call_jaxpr"].jaxpr)
+
+
+def _jaxprs_in(eqn: Equation) -> Iterator[Jaxpr]:
+    """JAX's high-level primitives, such as that of `custom_root`, keep theirs in an object."""
+    yield from jaxprs_in_params(eqn.params)
+    if eqn.primitive.name == "call_hi_primitive":
+        for holder in eqn.params.values():
+            own = getattr(holder, "params", {})
+            yield from jaxprs_in_params({k: getattr(x, "jaxpr", x) for k, x in own.items()})
+
+
+def _no_fixed_order(eqn: Equation, answer: Leave) -> str:
+    return (
+        f"accelerate: deterministic=True cannot fix the order of the {answer.pattern} at "
+        f"{source_of(eqn)}, because {answer.reason}."
+    )
 
 
 def _choose(graph: Graph) -> tuple[list[Equation], dict[Equation, Finding]]:
@@ -94,7 +110,7 @@ class Walk:
             eqn.primitive.name in STARTS
             or _has_users_rules(eqn)
             or spliced_op(eqn)
-            or any(map(self._has_sites, jaxprs_in_params(eqn.params)))
+            or any(map(self._has_sites, _jaxprs_in(eqn)))
             for eqn in jaxpr.eqns
         )
 
@@ -115,24 +131,22 @@ class Walk:
         scope = scope._replace(outermost=scope.outermost and len(eqns) == 1)
         new = []
         for eqn in eqns:
-            if eqn in sites:
-                self._record(*sites[eqn], scope)
-            is_replaced = eqn in replacements
-            new.append(
-                self._splicer.equation(*replacements[eqn])
-                if is_replaced
-                else self._enter(eqn, scope)
-            )
+            site, answer = sites.get(eqn, (eqn, None))
+            if answer:
+                self._record(site, answer, scope)
+            if eqn in replacements:
+                new.append(self._splicer.equation(*replacements[eqn]))
+            elif isinstance(answer, Leave) and answer.gradient_varies:
+                new.append(without_derivative(eqn, _no_fixed_order(eqn, answer)))
+            else:
+                new.append(self._enter(eqn, scope))
         if new == graph.eqns:
             return jaxpr
         return jaxpr.replace(eqns=new, outvars=graph.results, debug_info=jaxpr.debug_info)
 
     def _record(self, eqn: Equation, answer: Rewrite | Leave, scope: Scope) -> None:
         if self._raises and scope.deterministic and isinstance(answer, Leave) and answer.varies:
-            raise ValueError(
-                f"accelerate: deterministic=True cannot fix the order of the {answer.pattern} at "
-                f"{source_of(eqn)}, because {answer.reason}."
-            )
+            raise ValueError(_no_fixed_order(eqn, answer))
         self.found.append((eqn, answer))
 
     def _enter(self, eqn: Equation, scope: Scope) -> Equation:
@@ -141,10 +155,10 @@ class Walk:
         if op := spliced_op(eqn):
             self.found.append((eqn, Rewrite(op, op, "it was accelerated before", ())))
             return _in_fixed_order(eqn) if scope.deterministic else eqn
-        if not (_has_users_rules(eqn) or any(map(self._has_sites, jaxprs_in_params(eqn.params)))):
+        if not (_has_users_rules(eqn) or any(map(self._has_sites, _jaxprs_in(eqn)))):
             return eqn
         if name not in _CALLS:
-            for jaxpr in jaxprs_in_params(eqn.params):
+            for jaxpr in _jaxprs_in(eqn):
                 self._listed(jaxpr, scope, name)
             return eqn
         outermost, in_loop = scope.outermost and name == "jit", scope.in_loop or name in _LOOPS
@@ -164,7 +178,7 @@ class Walk:
             varies = answer.varies if isinstance(answer, Leave) else is_scatter
             self._record(site, Leave(answer.pattern, reason, varies), scope)
         for eqn in eqns:
-            for inner in filter(self._has_sites, jaxprs_in_params(eqn.params)):
+            for inner in filter(self._has_sites, _jaxprs_in(eqn)):
                 self._listed(inner, scope, outer)
 
 

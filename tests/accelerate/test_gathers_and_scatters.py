@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import sparse
 
 from comparison import (
     assert_same,
@@ -224,15 +225,39 @@ def pooled(x):
     return lax.reduce_window(x, -np.inf, lax.max, (3, 3), (1, 1), "SAME").sum()
 
 
+def into_ref(write):
+    def function(x):
+        ref = jax.new_ref(x)
+        ref[I[0]] = x[0]
+        write(ref, I % 4, x)
+        return ref[...]
+
+    return function
+
+
 @pytest.mark.parametrize(
     "function, name",
-    [(lambda x: x.at[I].multiply(x), "scatter-mul"), (jax.grad(pooled), "pooling")],
+    [
+        (lambda x: x.at[I].multiply(x), "scatter-mul"),
+        (into_ref(jax.ref.addupdate), "write to a ref"),
+        (into_ref(jax.ref.set), "write to a ref"),
+        (lambda x: sparse.BCOO((x[:, 0], I[:, None]), shape=(4,)) @ x, "bcoo_dot_general"),
+        (jax.custom_batching.sequential_vmap(lambda x: x.at[I].add(x)), "scatter-add"),
+    ],
 )
 def test_an_order_that_cannot_be_fixed_raises_with_its_line(function, name):
     ordered = accelerate(function, deterministic=True)
     with pytest.raises(ValueError, match=rf"deterministic=True .*{name} at .*test_gathers_and_sc"):
         ordered(X)
     assert ops(ordered, X) == [None]
+
+
+def test_overlapping_windows_raise_for_a_gradient_on_either_side():
+    ordered = functools.partial(accelerate, deterministic=True)
+    assert_same(ordered(pooled)(X), pooled(X))
+    for gradient in ordered(jax.grad(pooled)), jax.grad(ordered(pooled)):
+        with pytest.raises(ValueError, match=r"deterministic=True .*pooling at .*test_gathers_and"):
+            gradient(X)
 
 
 @pytest.mark.parametrize(

@@ -186,6 +186,19 @@ def test_a_kernels_body_is_left_alone():
     assert_same(accelerate(function)(X), function(X))
 
 
+def test_a_scatter_in_the_solver_of_a_custom_root_is_found():
+    """From JAX 0.12 it cannot be rewritten, so a fixed order must raise."""
+
+    def function(x):
+        return lax.custom_root(lambda y: y - x, x, lambda _, y: y.at[IDS].add(y), lambda _, y: y)
+
+    [site] = explain(function, X)
+    assert site.pattern == "scatter-add"
+    if site.op is None:
+        with pytest.raises(ValueError, match="does not enter"):
+            accelerate(function, deterministic=True)(X)
+
+
 def test_a_repeated_call_is_rewritten_once():
     function = jax.jit(layer)
     for _ in range(30):  # Opened up, this would have a billion sites.

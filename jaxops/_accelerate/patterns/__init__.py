@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from jaxops._accelerate.patterns import gathers, phases, scatters, sums
 from jaxops._accelerate.rewrite import Pattern
 
+_SPARSE_SUMS = "bcoo_dot_general", "bcoo_spdot_general", "bcoo_sum_duplicates", "bcsr_dot_general"
+
 PATTERNS: Mapping[str, Sequence[Pattern]] = {
     "gather": [gathers.gather],
     "dynamic_slice": [gathers.one_slice],
@@ -15,6 +17,9 @@ PATTERNS: Mapping[str, Sequence[Pattern]] = {
     "scatter-mul": [scatters.multiply],
     "scatter": [scatters.assign],
     "select_and_scatter_add": [scatters.pooling_gradient],
+    **{name: [scatters.pooling] for name in ("reduce_window_max", "reduce_window_min")},
+    **{name: [scatters.into_ref] for name in ("addupdate", "swap")},
+    **{name: [scatters.sparse] for name in _SPARSE_SUMS},
     "reduce_sum": [sums.over_axes],
     "dot_general": [sums.contraction],
     "exp": [phases.exponential],

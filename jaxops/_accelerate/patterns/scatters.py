@@ -1,6 +1,7 @@
 """Scatters."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -17,6 +18,9 @@ from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import Lookup, position_dtype, to_positions
 from jaxops._ops.indexing.primitives.extrema import segment_reduce_p
 from jaxops._ops.indexing.primitives.slices import read_back, scatter_add_p
+
+_POOLING = Leave("gradient of a pooling", "its windows overlap, and jaxops has no such sum")
+_LATE = "JAX makes it a scatter only when it is lowered"
 
 
 def left_alone(eqn: Equation, graph: Graph, order_matters: bool | None = None) -> Leave | None:
@@ -166,9 +170,33 @@ def multiply(eqn: Equation, graph: Graph) -> Leave:
     return left_alone(eqn, graph) or Leave("scatter-mul", "jaxops has no product", is_inexact)
 
 
-def pooling_gradient(eqn: Equation, graph: Graph) -> Leave | None:
-    """A scatter inside XLA. Two terms have one sum in either order, but more do not."""
+def _overlaps(eqn: Equation) -> bool:
+    """Whether over two windows share an element. Two terms have one sum in either order."""
     windows = zip(eqn.params["window_dimensions"], eqn.params["window_strides"])
-    if np.prod([-(-size // stride) for size, stride in windows]) <= 2:
+    return not is_below(math.prod(-(-size // stride) for size, stride in windows), 3)
+
+
+def pooling_gradient(eqn: Equation, graph: Graph) -> Leave | None:
+    """A scatter inside XLA."""
+    return _POOLING._replace(varies=True) if _overlaps(eqn) else None
+
+
+def pooling(eqn: Equation, graph: Graph) -> Leave | None:
+    """A gradient that is taken outside `accelerate` would have that scatter."""
+    is_inexact = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)
+    matters = graph.scope.deterministic and is_inexact and _overlaps(eqn)
+    return _POOLING._replace(gradient_varies=True) if matters else None
+
+
+def into_ref(eqn: Equation, graph: Graph) -> Leave | None:
+    """A write to a ref at an array of indices."""
+    _, updates, *indices = (atom.aval for atom in eqn.invars)
+    if all(index.size == 1 for index in indices):
         return None
-    return Leave("gradient of a pooling", "its windows overlap, and jaxops has no such sum", True)
+    varies = eqn.primitive.name == "swap" or jnp.issubdtype(updates.dtype, jnp.inexact)
+    return Leave("write to a ref", _LATE, varies)
+
+
+def sparse(eqn: Equation, graph: Graph) -> Leave:
+    """A sum in `jax.experimental.sparse`."""
+    return Leave(eqn.primitive.name, _LATE, jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact))
