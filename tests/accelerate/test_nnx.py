@@ -73,15 +73,22 @@ def test_nnx_grad_outside():
 
 @pytest.mark.parametrize("method", [lambda model: model, lambda model: model.__call__])
 def test_an_accelerated_module_reads_and_keeps_its_state(method):
-    def results(wrap):
-        model = Model()
-        function = wrap(method(model))
-        first = function(TOKENS)
-        model.embed.embedding[...] += 1
-        return first, function(TOKENS), model.norm.mean[...]
+    class Counted(nnx.Module):
+        def __init__(self):
+            self.table, self.calls = (
+                nnx.Param(jax.numpy.zeros(7)),
+                nnx.Variable(jax.numpy.zeros(())),
+            )
 
-    assert ops(method(Model()), TOKENS) == ["gather", "gather"]
-    assert_same(results(accelerate), results(lambda f: f))
+        def __call__(self, tokens):
+            self.calls[...] += 1
+            return self.table[...][tokens].sum()
+
+    model = Counted()
+    function = accelerate(method(model))
+    assert ops(function, TOKENS) == ["gather"] and function(TOKENS) == 0
+    model.table[...] += 1
+    assert (function(TOKENS), model.calls[...]) == (6, 2)
 
 
 def test_a_change_to_a_module_that_is_closed_over_raises():
