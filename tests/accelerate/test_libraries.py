@@ -43,6 +43,15 @@ def test_equinox():
     assert_gradients_gain(loss, embedding, ["gather", "take_along_axis"])
 
 
+def test_bags_of_an_equinox_embedding_store_no_rows():
+    def loss(embedding):
+        return (jax.vmap(jax.vmap(embedding))(TOKENS).sum(1) ** 2).sum()
+
+    embedding = eqx.nn.Embedding(7, 4, key=jax.random.key(0))
+    assert ops(jax.grad(loss), embedding) == ["gather_reduce"] * 2
+    assert_gradients_gain(loss, embedding, ["gather_reduce"])
+
+
 def test_an_equinox_model_with_static_leaves():
     model = eqx.nn.MLP(3, 7, 4, 1, key=jax.random.key(0))
 

@@ -56,6 +56,29 @@ def test_values_and_derivatives(program, read, rng):
     assert_same_with_derivatives(function, *args, deterministic=number % 2 == 1)
 
 
+def sliced(x, i):
+    """This is how Equinox's embedding reads its rows."""
+    return jnp.vectorize(lambda k: x[k], signature="()->(h,d)")(i)
+
+
+@pytest.mark.parametrize("program", ["einsum", "messages", "dot products"])
+def test_rows_from_a_dynamic_slice_under_vmap(program, rng):
+    def function(*args):
+        return PROGRAMS[program](sliced, *args)
+
+    args = operands(rng)
+    assert ops(function, *args) == ["gather_reduce"]
+    assert_same_with_derivatives(function, *args)
+
+
+def test_a_second_start_that_is_out_of_range_drops_its_row():
+    def function(x, starts):
+        numbers = jax.lax.GatherDimensionNumbers((1,), (0,), (0, 1))
+        return jax.lax.gather(x, starts, numbers, (1, 2), mode="fill", fill_value=0).sum(0)
+
+    assert accelerate(function)(jnp.eye(2), jnp.int32([[0, 0], [1, 1]])).tolist() == [1, 0]
+
+
 @pytest.mark.parametrize(
     "total", [lambda rows, j: rows.sum(0), lambda rows, j: jax.ops.segment_sum(rows, j, 2)]
 )

@@ -134,11 +134,18 @@ class Access(NamedTuple):
 
     @property
     def takes_rows(self) -> bool:
-        """Whether this is ``table[indices[..., 0]]``."""
-        rank, count = len(self.table), len(self.indices) - 1
-        is_whole = not self.batch and self.sizes[1:] == self.table[1:]
-        is_last = self.offsets == tuple(range(count, count + rank - 1))
-        return self.mapped == self.collapsed == (0,) and is_whole and is_last
+        """Whether this is ``table[indices[..., 0]]``, with rows of the shape `row`."""
+        count = len(self.indices) - 1
+        is_whole = not self.batch and self.sizes == (1, *self.table[1:])
+        is_last = self.offsets == tuple(range(count, count + len(self.row)))
+        # Along a dimension that is read whole, any start clips to 0.
+        is_first = self.mapped == (0,) or (self.mapped[:1] == (0,) and self.mode == "clip")
+        return is_first and self.collapsed in ((), (0,)) and is_whole and is_last
+
+    @property
+    def row(self) -> tuple:
+        """The shape of a whole row. A dynamic slice under vmap leaves it a first axis of 1."""
+        return self.table[1:] if self.collapsed else (1, *self.table[1:])
 
     def obstacle(self, eqn: Equation) -> str | None:
         """Why jaxops cannot make this access, or None."""

@@ -115,9 +115,9 @@ def _plus_nan(total: Array, where: Array) -> Array:
 
 def into_segments(options: Sum, *arrays: Array) -> Array:
     access, [rows], operands = options.layout, options.rows, iter(arrays)
-    (size, *row), edges = access.table, access.indices[:-1]
+    size, row, edges = access.table[0], access.row, access.indices[:-1]
     source = _end(rows, operands, len(edges), len(edges) + len(row))
-    weights = _weights(options, operands, edges, tuple(row))
+    weights = _weights(options, operands, edges, row)
     mode, weights, spoilt = _filled(rows, source, weights, size)
     targets = _positions(next(operands), size, access.mode)
     params = _params(options, len(edges), (mode, access.mode), (rows.is_sorted, access.is_sorted))
@@ -126,14 +126,13 @@ def into_segments(options: Sum, *arrays: Array) -> Array:
         "weighting": "weights" if weights else "none",
     }
     total = bind(gather_sum_p, source.table, source.positions, targets, *weights, **params)
-    total = total.reshape(access.table)
     if spoilt is None:
-        return total
+        return total.reshape(access.table)
     heads = spoilt.shape[len(edges) :]
     places = jnp.where(spoilt.reshape(*edges, -1).any(-1), targets, -1)
     at = jnp.zeros((size, *heads), np.int32).at[places]
     flags = at.max(spoilt.astype(np.int32), mode="drop", wrap_negative_indices=False)
-    return _plus_nan(total, flags != 0)
+    return _plus_nan(total.reshape(size, *row), flags != 0).reshape(access.table)
 
 
 def _in_order(result: Array, shape: tuple, kept: tuple[int, ...]) -> Array:

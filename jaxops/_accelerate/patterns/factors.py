@@ -100,8 +100,14 @@ def sources(factors: Sequence[Factor], graph: Graph) -> list[Factor]:
 def gather_of(factor: Factor, shape: Any, graph: Graph) -> Equation | None:
     """The gather of whole rows that gives this factor in the `shape` of the product, or None."""
     eqn = graph.maker(factor.atom, "gather")
-    if eqn is None or factor.atom.aval.shape != shape or factor != Factor.of(factor.atom):
+    if eqn is None:
         return None
     access = Access.of(eqn)
+    edges = access.indices[:-1]
+    dims: list[int | None] = list(range(len(shape)))
+    if not access.collapsed:
+        dims.insert(len(edges), None)
+    if shape != (*edges, *access.table[1:]) or factor != Factor.of(factor.atom, dims):
+        return None
     is_wide = math.prod(access.table[1:]) != 1 and 0 not in access.table
     return eqn if access.takes_rows and is_wide and not access.obstacle(eqn) else None
