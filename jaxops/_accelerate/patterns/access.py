@@ -201,7 +201,7 @@ class Access(NamedTuple):
         params: dict[str, Any] = {"wrap_negative_indices": self.wraps, "op": "accelerate"}
         params |= {"axis": len(self.batch) + len(outer), "batch_dims": len(self.batch)}
         if self._has_one_axis:
-            positions, clipping = starts[..., 0], "clip"
+            positions, clipping = starts.reshape(starts.shape[:-1]), "clip"
             params |= {"indices_are_sorted": self.is_sorted, "unique_indices": self.is_unique}
         else:
             positions, clipping = self._merged_positions(starts, merged, windows), "wrap"
