@@ -114,6 +114,7 @@ class Graph:
         self._makers = {v: eqn for eqn in self.eqns for v in eqn.outvars}
         self._users: dict[Var, list[Equation]] = collections.defaultdict(list)
         self._fixed: set[Var] = set()
+        self._claimed: set[Var] = set()
         for eqn in self.eqns:
             for atom in eqn.invars:
                 if isinstance(atom, Var):
@@ -126,8 +127,12 @@ class Graph:
         eqn = None if isinstance(atom, Literal) else self._makers.get(atom)
         return eqn if eqn and (not primitives or eqn.primitive.name in primitives) else None
 
-    def users(self, atom: Atom) -> Sequence[Equation]:
-        return () if isinstance(atom, Literal) else self._users[atom]
+    def claim_users(self, atom: Atom) -> Sequence[Equation]:
+        """The equations that use `atom`. Only the first caller gets them, so the walk is linear."""
+        if isinstance(atom, Literal) or atom in self._claimed:
+            return ()
+        self._claimed.add(atom)
+        return self._users[atom]
 
     def only_user(self, var: Var, primitive: str) -> Equation | None:
         """The equation with this primitive that uses `var`, if nothing else does."""

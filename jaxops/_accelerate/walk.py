@@ -1,5 +1,6 @@
 """The walk over a jaxpr and those inside it. It knows nothing of what the patterns match."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -49,6 +50,20 @@ def _no_fixed_order(eqn: Equation, answer: Leave) -> str:
     )
 
 
+def _failing(rewrites: dict[Equation, Rewrite], stays: set[Equation]) -> list[Equation]:
+    """The sites that would absorb an equation that stays. All that they would absorb then stays."""
+    absorbers = collections.defaultdict(list)
+    for site, rewrite in rewrites.items():
+        for eqn in rewrite.absorbs:
+            absorbers[eqn].append(site)
+    pending, failing = [eqn for eqn in absorbers if eqn in stays], set()
+    while pending:
+        sites = absorbers.pop(pending.pop(), [])
+        failing.update(sites)
+        pending += [eqn for site in sites for eqn in rewrites[site].absorbs]
+    return [site for site in rewrites if site in failing]
+
+
 def _choose(graph: Graph) -> tuple[list[Equation], dict[Equation, Finding]]:
     """The equations that stay, and the sites, each under the first equation that is left of it.
 
@@ -67,7 +82,7 @@ def _choose(graph: Graph) -> tuple[list[Equation], dict[Equation, Finding]]:
         reads = {r.eqn: r.operands for x in rewrites.values() for r in x.replacements}
         eqns = needed(graph.eqns, graph.results, reads)
         stays = set(eqns)
-        undecided = [eqn for eqn, x in rewrites.items() if not stays.isdisjoint(x.absorbs)] or None
+        undecided = _failing(rewrites, stays) or None
     sites = {}
     for eqn, answer in chosen.items():
         replaced = [r.eqn for r in rewrites[eqn].replacements] if eqn in rewrites else []

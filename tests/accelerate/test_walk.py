@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 
 from comparison import assert_same, assert_same_with_derivatives, lax_sums, ops, primitives
 from jaxops import accelerate, explain
+from jaxops._accelerate import walk
 from meshes import collectives, cpu_mesh, place
 from targets import jaxops_equations
 
@@ -204,6 +205,16 @@ def test_a_repeated_call_is_rewritten_once():
     for _ in range(30):  # Opened up, this would have a billion sites.
         function = jax.jit(lambda x, ids, inner=function: inner(inner(x, ids), ids))
     assert ops(function, X, IDS) == ["gather", "scatter_add"]
+
+
+def test_a_chain_of_sites_that_cannot_fuse_takes_few_passes(monkeypatch):
+    def function(x):
+        rows = [x[IDS] for _ in range(20)]
+        return rows[0], [(a * b).sum(-1) for a, b in zip(rows, rows[1:])]
+
+    passes, needed = [], walk.needed
+    monkeypatch.setattr(walk, "needed", lambda *args: passes.append(1) or needed(*args))
+    assert ops(function, X) == ["gather"] * 20 and len(passes) < 5
 
 
 def test_equal_sites_share_one_call():

@@ -97,11 +97,15 @@ def from_parts(eqn: Equation, graph: Graph) -> Rewrite | None:
         for cos in _waves(real, graph, "cos"):
             for sin in _waves(imag, graph, "sin"):
                 if _are_equal(cos.invars[0], sin.invars[0], graph):
-                    users = [*graph.users(cos.invars[0]), *graph.users(sin.invars[0])]
-                    replacements = [
-                        Replacement(user, _wave, user.primitive.name, user.invars)
-                        for user in users
+                    others = [
+                        user
+                        for wave in (cos, sin)
+                        for user in graph.claim_users(wave.invars[0])
                         if user.primitive.name in ("sin", "cos") and not user.params["accuracy"]
+                    ]
+                    replacements = [
+                        Replacement(wave, _wave, wave.primitive.name, wave.invars)
+                        for wave in (cos, sin, *others)
                     ]
                     return Rewrite("sin and cos", "polar", _REASON, replacements)
     return None
