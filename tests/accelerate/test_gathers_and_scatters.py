@@ -148,6 +148,27 @@ def test_only_the_usual_count_from_the_end_moves_into_the_op(mode, limit, added)
     assert_same_with_derivatives(function, *args)
 
 
+def counted(i, test=None):
+    return lax.select((i if test is None else test) < 0, i + 4, i)
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [
+        lambda i: lax.reshape(counted(i), (4, 1), dimensions=(1, 0)),
+        lambda i: lax.broadcast_in_dim(counted(i), (3, 2, 2, 1), (1, 2)),
+        lambda i: counted(i, test=-i).reshape(4, 1),
+    ],
+    ids=["moved", "moved and repeated", "another_array"],
+)
+def test_other_steps_on_the_indices_are_kept(indices):
+    def function(x, i):
+        return lax.gather(x, indices(i), lax.GatherDimensionNumbers((), (0,), (0,)), (1,))
+
+    args = jnp.arange(4.0), jnp.int32([[0, -1], [1, 2]])
+    assert_same(accelerate(function)(*args), jax.jit(function)(*args))
+
+
 def test_the_table_shares_the_gradient_of_a_maximum_that_it_ties_for():
     def largest(data):
         return jax.ops.segment_max(data, jnp.int32([0, 0]), 1)[0]
@@ -164,6 +185,22 @@ def test_a_token_that_is_used_4096_times_gets_a_gradient_of_4096(dtype, outside)
     gradient = jax.grad(accelerate(loss)) if outside else accelerate(jax.grad(loss))
     result = gradient(jnp.zeros((3, 2), dtype), jnp.ones(4096, "i4"))
     assert result.tolist() == [[0, 0], [4096, 4096], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, i: x.at[i].get(unique_indices=True),
+        lambda x, i: x[lax.axis_index("batch") // 2],
+    ],
+    ids=["unique", "axis_index"],
+)
+def test_an_outer_vmap_can_make_any_indices_meet(read):
+    def total(x):
+        mapped = jax.vmap(accelerate(read, deterministic=True), (None, 0), axis_name="batch")
+        return mapped(x, np.int32([[0, 1], [1, 0]])).sum()
+
+    assert lax_sums(jax.grad(total), jnp.ones(3)) == 0
 
 
 def test_one_row_under_an_outer_vmap():

@@ -55,6 +55,12 @@ def test_other_complex_exponentials_stay(function):
     assert_same(accelerate(function)(R, T), function(R, T))
 
 
+def test_a_zero_that_is_really_nan_stays_so():
+    function = accelerate(lambda r, t: jnp.exp(lax.complex(0.0 * r, t)))
+    assert ops(function, R, T) == ["polar"] and np.isnan(function(R * np.inf, T)).all()
+    assert ops(lambda r, t: jnp.exp(lax.complex(r / 0.0, t)), R, T) == [None]
+
+
 def test_waves_of_two_angles_or_of_no_complex_number_are_no_site():
     assert not explain(lambda r, t: lax.complex(jnp.cos(2 * t), jnp.sin(3 * t)), R, T)
     assert not explain(lambda r, t: jnp.cos(t) + r * jnp.sin(t), R, T)

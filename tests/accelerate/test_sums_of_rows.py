@@ -92,6 +92,18 @@ def test_a_long_sum_that_reads_a_fill_of_nan(total, last, rng):
     assert_same_with_derivatives(function, *args)
 
 
+def test_the_weight_of_a_nan_in_a_long_sum_has_a_gradient_of_nan():
+    def total(w):
+        return (w[:, None] * jnp.take(jnp.ones((39, 2)), np.arange(40), axis=0)).sum(0)[0]
+
+    np.testing.assert_array_equal(jax.grad(accelerate(total))(jnp.ones(40)), [*[1] * 39, np.nan])
+
+
+def test_a_sum_onto_a_table_keeps_the_table():
+    i = np.int32([0, 0])
+    assert accelerate(lambda x: x.at[i].add(x[i]))(jnp.ones((2, 2))).tolist() == [[3, 3], [1, 1]]
+
+
 @pytest.mark.parametrize("program", ["weighted bags", "messages", "dot products"])
 def test_a_fill_of_zero_times_an_infinity_is_still_nan(program, rng):
     def function(*args):

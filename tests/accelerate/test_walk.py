@@ -9,6 +9,7 @@ import pytest
 from jax import P, export, lax
 from jax.experimental import checkify
 from jax.experimental import pallas as pl
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AxisType
 
 from comparison import assert_same, assert_same_with_derivatives, lax_sums, ops, primitives
@@ -111,6 +112,16 @@ def test_names_in_profiles_are_kept():
 
     text = jax.jit(accelerate(function)).lower(X, IDS).compile().as_text()
     assert "encoder/jit(_take)/jit(jaxops.gather)" in text
+
+
+def test_xla_metadata_stays_with_its_own_site():
+    def function(x, ids):
+        first = x[ids]
+        with set_xla_metadata(site="second"):
+            return first, x[ids]
+
+    equations = jaxops_equations(jax.make_jaxpr(accelerate(function))(X, IDS).jaxpr)
+    assert [bool(eqn.ctx.xla_metadata) for eqn in equations] == [False, True]
 
 
 def bags_loss(x, ids):
