@@ -1,6 +1,7 @@
 """accelerate reaches into control flow and custom derivatives, and keeps what is around a site."""
 
 import inspect
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -221,7 +222,7 @@ def test_a_repeated_call_is_rewritten_once():
 def test_a_chain_of_sites_that_cannot_fuse_takes_few_passes(monkeypatch):
     def function(x):
         rows = [x[IDS] for _ in range(20)]
-        return rows[0], [(a * b).sum(-1) for a, b in zip(rows, rows[1:])]
+        return rows[0], [(a * b).sum(-1) for a, b in itertools.pairwise(rows)]
 
     passes, needed = [], walk.needed
     monkeypatch.setattr(walk, "needed", lambda *args: passes.append(1) or needed(*args))
