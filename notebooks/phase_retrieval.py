@@ -16,7 +16,7 @@
 #
 # The unknown is the complex field, and a prior asks its phase to be smooth. Outside the aperture
 # the field is exactly zero. There the gradient of `jnp.angle` is NaN, even under a weight of zero.
-# That of `jaxops.to_polar` is 0.
+# That of `jaxops.to_polar` is 0, so it needs no guard.
 
 # %%
 import jax
@@ -54,14 +54,22 @@ images = (np.random.default_rng(0).poisson(PHOTONS * clean) / PHOTONS).astype(np
 # ## The fit
 #
 # The loss is written once, over three functions that come either from jaxops or from `jax.numpy`.
-# The square roots give photon noise an even variance.
+# The square roots give photon noise an even variance. The plain form has the guard that an expert
+# would write: it replaces each zero before `jnp.angle` sees it.
+
 
 # %%
+def guarded_to_polar(z):
+    dark = z == 0
+    safe = jnp.where(dark, 1, z)
+    return jnp.where(dark, 0, jnp.abs(safe)), jnp.angle(safe)
+
+
 OPS = {
     "jaxops": (jaxops.polar, jaxops.to_polar, jaxops.abs2),
     "plain JAX": (
         lambda r, t: r * jnp.exp(1j * t),
-        lambda z: (jnp.abs(z), jnp.angle(z)),
+        guarded_to_polar,
         lambda z: z.real**2 + z.imag**2,
     ),
 }
@@ -77,7 +85,7 @@ def loss(parts, polar, to_polar, abs2):
     return misfit + 0.05 * (down.mean() + across.mean())
 
 
-def fit(ops, steps=300):
+def fit(ops, steps=150):
     optimizer = optax.adam(optax.cosine_decay_schedule(0.05, steps))
 
     def step(carry, _):
@@ -99,9 +107,14 @@ plain_field, plain_losses = fit(OPS["plain JAX"])
 #
 # No image shows a constant added to the phase, so it is removed before the comparison.
 
+
 # %%
-piston = np.angle(np.sum((field * np.exp(-1j * true_phase))[lit]))
-phase = np.angle(field * np.exp(-1j * piston))
+def phase_of(field):
+    constant = np.angle(np.sum((field * np.exp(-1j * true_phase))[lit]))
+    return np.angle(field * np.exp(-1j * constant))
+
+
+phase, plain_phase = phase_of(field), phase_of(plain_field)
 
 fig, axes = plt.subplots(1, 4, figsize=(12, 3), dpi=80, layout="constrained")
 axes[0].imshow(np.fft.fftshift(images[2])[24:72, 24:72] ** 0.5, cmap="magma")
@@ -111,7 +124,7 @@ fig.colorbar(shown, ax=axes[2], label="radians")
 for ax, title in zip(axes, ["A defocused image", "True phase", "Retrieved phase"]):
     ax.set(title=title, xticks=[], yticks=[])
 axes[3].semilogy(losses, label="jaxops")
-axes[3].semilogy(plain_losses, "x", label="plain JAX, until NaN")
+axes[3].semilogy(plain_losses, "--", label="plain JAX, guarded")
 axes[3].set(title="Loss", xlabel="step")
 axes[3].legend()
 plt.show()
@@ -119,16 +132,17 @@ plt.show()
 # %% [markdown]
 # ## Beside plain JAX
 #
-# Both start from the same loss. Plain JAX's first update puts NaN in the dark pixels, and the FFT
-# spreads it to all the others. It can be guarded by hand, with a `jnp.where` on the argument of
-# each `jnp.angle`; `to_polar` needs no guard.
+# With its guard, plain JAX is just as good. Without it, the gradient at a dark pixel is NaN, and
+# the FFT would spread that to every other pixel. `to_polar` saves you from having to know this.
 
 # %%
-error = np.sqrt(np.mean((phase - true_phase)[lit] ** 2))
-print(f"Aberration: {true_phase[lit].std():.3f} rad rms")
-print(f"jaxops:     {error:.3f} rad rms left, {np.isnan(field).mean():.0%} of the field is NaN")
-print(f"plain JAX:  {np.isnan(plain_field).mean():.0%} of the field is NaN")
-np.testing.assert_allclose(losses[0], plain_losses[0], rtol=1e-4)
-assert np.isfinite(field).all() and np.isfinite(losses).all()
-assert error < 0.05
-assert np.isnan(plain_field[lit]).all()
+error, plain_error = (np.sqrt(np.mean((p - true_phase)[lit] ** 2)) for p in (phase, plain_phase))
+print(f"Aberration:         {true_phase[lit].std():.3f} rad rms")
+print(f"jaxops:             {error:.3f} rad rms left")
+print(f"plain JAX, guarded: {plain_error:.3f} rad rms left")
+
+at_zero = jax.jit(jax.grad(lambda z: jaxops.to_polar(z)[1]))(0j)
+unguarded = jax.jit(jax.grad(jnp.angle))(0j)
+print(f"Gradient of the angle at zero: to_polar {at_zero}, jnp.angle {unguarded}")
+assert error < 0.05 and abs(error - plain_error) < 0.005
+assert at_zero == 0

@@ -11,8 +11,11 @@
 # %% [markdown]
 # # A tour of jaxops
 #
-# Each op, how it looks in a jaxpr, and how it works with `jit`, `vmap` and `grad`. Then `Shape`,
-# `validate` and `plan`.
+# This tour calls the basic ops, and shows how they work with `jit`, `vmap` and `grad`. The other
+# notebooks put the larger ones to work: `phasor_sum` in [MRI](mri.ipynb), `rotate` in a
+# [rotary embedding](rotary.ipynb), `gather_reduce` and `segment_softmax` in a
+# [graph network](graph_attention.ipynb), and `accelerate` and `scatter_add` in an
+# [embedding table](embedding.ipynb).
 
 # %%
 import jax
@@ -60,12 +63,98 @@ plt.show()
 # ## phasor
 #
 # `phasor(x, freq)` is `exp(2j*pi*x*freq)` with the product taken exactly. Two billion and one
-# quarter turns end at `1j`.
+# quarter turns end at `1j`. The direct float32 form loses the phase. Plain JAX is just as good when
+# you can drop the whole turns yourself, as here, where they take four steps each.
 
 # %%
 position = jnp.int32(2_000_000_001)
-print("phasor   ", jaxops.phasor(position, 0.25))
-print("plain JAX", jnp.exp(2j * np.pi * position * 0.25))
+print("phasor                        ", jaxops.phasor(position, 0.25))
+print("plain JAX, direct             ", jnp.exp(2j * np.pi * position * 0.25))
+print("plain JAX, whole turns dropped", jnp.exp(2j * np.pi * (position % 4) * 0.25))
+
+# %% [markdown]
+# ## A running phase
+#
+# The phase of a tone is the running sum of its frequency. In float32 that sum loses its last bits
+# as it grows. `split` makes a `Split`, an array that holds each number as two float32 numbers. It
+# has arithmetic of its own, `cumsum` included, and `phasor` takes it.
+#
+# Here a tone glides up two octaves in ten seconds. We compare two forms in plain JAX. The direct
+# one sums in float32. The careful one sums the whole hertz exactly, as integers, and only the
+# fractions in float32.
+
+# %%
+RATE = 48_000  # Samples in a second.
+seconds = np.arange(10 * RATE) / RATE
+hertz = np.float32(220 * 2 ** (seconds / 5))
+
+
+def tone(hertz):
+    return jaxops.phasor(jaxops.split(hertz).cumsum(-1), 1 / RATE)
+
+
+def direct_tone(hertz):
+    return jnp.exp(2j * np.pi / RATE * hertz.cumsum())
+
+
+def careful_tone(hertz):
+    whole = jnp.round(hertz)
+    total = whole.astype(jnp.int32).cumsum() % RATE + (hertz - whole).cumsum()
+    return jnp.exp(2j * np.pi / RATE * total)
+
+
+exact_tone = np.exp(2j * np.pi / RATE * hertz.cumsum(dtype=np.float64))
+tones = {"jaxops": tone, "plain JAX, direct": direct_tone, "plain JAX, careful": careful_tone}
+drift = {}
+
+fig, ax = plt.subplots(figsize=(7, 3.6), dpi=80, layout="constrained")
+for name, form in tones.items():
+    error = np.abs(np.angle(np.asarray(jax.jit(form)(hertz)) / exact_tone))
+    drift[name] = error.max()
+    ax.semilogy(seconds[:: RATE // 4], error.reshape(-1, RATE // 4).max(axis=1), label=name)
+ax.set(title="Worst phase error in each quarter second", xlabel="seconds", ylabel="radians")
+ax.legend()
+plt.show()
+
+# %% [markdown]
+# The careful form is nearly as accurate on this tone. It relies on fractions that cancel, and on a
+# total that fits in an int32. It also has to be worked out again for each problem.
+#
+# ## A phase in optics
+#
+# Light of 532 nm goes through 1.6 million cycles in 85 cm. To carry a beam that far, we split it
+# into plane waves with an FFT, and turn each wave by its own number of cycles. Most of that number
+# is common to all the waves, and is called the *carrier*. It does not change the intensity, so
+# people in optics subtract it beforehand, in float64. We do so for both forms.
+
+# %%
+WAVELENGTH, DISTANCE = 532e-9, 0.85  # In metres.
+across = np.fft.fftfreq(256, 8e-6)  # The beam has 256 × 256 pixels of 8 µm.
+per_metre = np.sqrt(WAVELENGTH**-2 - across[:, None] ** 2 - across**2) - 1 / WAVELENGTH
+disc = np.hypot(*np.ogrid[-128:128, -128:128]) < 100
+spectrum = np.fft.fft2(disc * np.exp(2j * np.pi * np.random.default_rng(0).random(disc.shape)))
+
+
+def intensity(factors):
+    return np.abs(np.fft.ifft2(spectrum * np.asarray(factors))) ** 2
+
+
+factors = {
+    "jaxops": jax.jit(jaxops.phasor)(jaxops.split(DISTANCE), jaxops.split(per_metre)),
+    "plain JAX": jax.jit(lambda z, k: jnp.exp(2j * np.pi * z * k))(DISTANCE, per_metre),
+}
+exact_intensity = intensity(np.exp(2j * np.pi * DISTANCE * per_metre))
+optics_error = {
+    name: np.linalg.norm(intensity(values) - exact_intensity) / np.linalg.norm(exact_intensity)
+    for name, values in factors.items()
+}
+for name, error in optics_error.items():
+    print(f"{name:9}  relative error of the intensity: {error:.1e}")
+
+# %% [markdown]
+# The FFTs here are NumPy's, in float64, so these errors come from the phases alone. Plain JAX's is
+# small enough for most work. If the distance is fixed, NumPy can compute the factors in float64
+# once, and `phasor` adds nothing. It helps when the distance is computed or fitted inside `jit`.
 
 # %% [markdown]
 # ## exp and neg
@@ -107,7 +196,8 @@ print(picked.dequantize())
 # %% [markdown]
 # ## In a jaxpr
 #
-# Every op but `abs2` is a primitive, and shows by name.
+# A jaxpr is the program that JAX records when it traces a function. Its steps are called
+# primitives. These ops are primitives too, so they appear by name.
 
 
 # %%
@@ -119,9 +209,9 @@ def everything(row, indices):
 print(jax.make_jaxpr(everything)(row, jnp.array([2, 0])))
 
 # %% [markdown]
-# `polar`, `exp`, `neg` and `gather` have two routes. `"xla"` lowers through `jax.lax`, and
-# `"pallas"` runs a kernel, in a checking interpreter on a CPU. The default, `"auto"`, picks one
-# from the platform.
+# An op that has a kernel of its own takes the keyword `implementation`. With `"xla"` it is built
+# from `jax.lax`. With `"pallas"` it runs the kernel, which a CPU does in a checking interpreter.
+# The default, `"auto"`, picks one for the platform.
 
 # %%
 for implementation in "xla", "pallas":
@@ -130,8 +220,8 @@ for implementation in "xla", "pallas":
 # %% [markdown]
 # ## Shape
 #
-# An immutable shape that JAX and NumPy take in place of a tuple. Unspecified dimensions become
-# symbolic ones in a spec.
+# A `Shape` is immutable, and JAX and NumPy take it in place of a tuple. Its `spec` is a
+# `jax.ShapeDtypeStruct`, in which unspecified dimensions become symbolic ones.
 
 # %%
 shape = jaxops.Shape((32, 48, 3)).extend_rank(4)
@@ -165,7 +255,8 @@ print(lookup(row, jnp.array([2, 0])))
 # %% [markdown]
 # ## Beside plain JAX
 #
-# On ordinary inputs, the values and gradients are plain JAX's.
+# On ordinary inputs, the values and gradients are plain JAX's. On the two long phases above, jaxops
+# stays near the rounding error of float32.
 
 # %%
 x, indices = jnp.linspace(0.1, 2.0, 8), jnp.array([7, 0, 0, -2])
@@ -189,3 +280,8 @@ for name, (ours, plain) in pairs.items():
     difference = np.abs(value_and_gradient(ours) - value_and_gradient(plain)).max()
     print(f"{name:8} differs from plain JAX by at most {difference:.1e}")
     assert difference < 1e-5
+
+for name, error in drift.items():
+    print(f"{name:18}  the running phase is off by at most {error:.1e} rad")
+assert drift["jaxops"] < 1e-6
+assert optics_error["jaxops"] < 1e-6 and optics_error["plain JAX"] < 1e-3
