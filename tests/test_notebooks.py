@@ -63,6 +63,13 @@ def test_executed_copy_matches_the_script(name):
     outputs = [output for cell in code for output in cell["outputs"]]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     assert not [o for o in outputs if o["output_type"] == "error" or o.get("name") == "stderr"]
+    text = "".join("".join(o.get("text", o.get("data", {}).get("text/plain", ""))) for o in outputs)
+    assert not re.findall(r"(?<!\w)/\w+/\S+", text), "An output shows a path on one machine."
+
+
+def test_the_manual_lists_every_notebook():
+    index = (ROOT / "docs" / "index.md").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"^notebooks/(\w+)$", index, flags=re.MULTILINE)) == NAMES
 
 
 def test_hologram_converges(tmp_path):
