@@ -271,13 +271,14 @@ pairs = {
 }
 
 
-def value_and_gradient(f):
-    both = jax.jit(lambda x: (f(x), jax.grad(lambda x: f(x).real.sum())(x)))
-    return np.concatenate(both(x))
+def value_and_gradient(f, x):
+    return jnp.concatenate([f(x), jax.grad(lambda x: f(x).real.sum())(x)])
 
 
-for name, (ours, plain) in pairs.items():
-    difference = np.abs(value_and_gradient(ours) - value_and_gradient(plain)).max()
+results = jax.jit(lambda x: jax.tree.map(lambda f: value_and_gradient(f, x), pairs))(x)
+for name in pairs:
+    ours, plain = map(np.asarray, results[name])
+    difference = np.abs(ours - plain).max()
     print(f"{name:8} differs from plain JAX by at most {difference:.1e}")
     assert difference < 1e-5
 
