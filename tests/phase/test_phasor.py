@@ -57,10 +57,14 @@ def test_rotary_positions(first, last, limit, rng):
     assert error < limit
 
 
-def test_angular_spectrum_propagation(rng):
-    """A disc of random phase, 256 pixels of 8 µm across, 85 cm on in light of 532 nm."""
+@pytest.mark.parametrize(("carrier", "slope_bound"), [(False, 1e-6), (True, 9e-4)])
+def test_angular_spectrum_propagation(carrier, slope_bound, rng):
+    """A disc of random phase, 256 pixels of 8 µm across, 85 cm on in light of 532 nm.
+
+    The carrier is the phase that all plane waves share. It does not change the intensity.
+    """
     f, z = np.fft.fftfreq(256, 8e-6), 0.85
-    cycles = np.sqrt(532e-9**-2 - f[:, None] ** 2 - f**2)
+    cycles = np.sqrt(532e-9**-2 - f[:, None] ** 2 - f**2) - (0 if carrier else 1 / 532e-9)
     disc = np.hypot(*np.ogrid[-128:128, -128:128]) < 100
     field = np.complex64(disc * np.exp(2j * np.pi * rng.uniform(size=disc.shape)))
 
@@ -82,10 +86,10 @@ def test_angular_spectrum_propagation(rng):
 
     ours = errors(lambda z: phasor(z, cycles), split(z), split(1.0))
     plain = errors(lambda z: jnp.exp(2j * np.pi * z * cycles), z, 1.0)
-    print(f"MEASURED propagation, intensity: {ours[0]:.2e} relative L2 (jnp: {plain[0]:.2e})")
-    print(f"MEASURED propagation, d/distance: {ours[1]:.2e} relative L2 (jnp: {plain[1]:.2e})")
+    for name, error, plain_error in zip(("intensity", "d/distance"), ours, plain):
+        print(f"MEASURED {carrier=}, {name}: {error:.2e} relative L2 (jnp: {plain_error:.2e})")
     assert ours[0] < 4.25e-7
-    assert ours[1] < 9e-4
+    assert ours[1] < slope_bound
 
 
 def test_float32_products_of_every_size(rng):
