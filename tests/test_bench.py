@@ -1,6 +1,7 @@
 """The benchmark: its command line, its checks and its sweep."""
 
 import dataclasses
+import itertools
 import json
 
 import jax
@@ -11,6 +12,7 @@ from jaxops.bench import __main__ as bench
 from jaxops.bench import timing
 from jaxops.bench.indexing import bags, lookups, messages, segments, sweep
 from jaxops.bench.indexing.task import Problem
+from jaxops.bench.workload import Workload
 
 
 def test_benchmark_selects_cases_and_writes_json(tmp_path, capsys):
@@ -33,6 +35,31 @@ def test_benchmark_does_not_time_a_wrong_result():
     wrong = dataclasses.replace(bench.CASES["polar/eager"](), ours=lambda _, r, t: r * jnp.nan)
     with pytest.raises(timing.WrongResult, match="polar/eager"):
         timing.measure("polar/eager", wrong, ["auto"], None)
+
+
+def doubling(**fields):
+    """A workload whose result must be the plain form's, and must be 2."""
+    forms = {"plain": lambda x: 2 * x, "wrong": lambda x: 3 * x}
+    work = Workload(
+        (jnp.ones(()),), lambda _, x: x + x, forms, {}, lambda y, z=2: abs(y - z), 0, None
+    )
+    return dataclasses.replace(work, **fields)
+
+
+def test_benchmark_checks_wrapped_forms_and_compares_with_the_reference():
+    [row] = timing.measure("two", doubling(wrapped=["plain"], reference="plain"), ["auto"], None)
+    assert list(row.wrapped) == ["plain"]
+    with pytest.raises(timing.WrongResult, match=r"on accelerate\(wrong\)"):
+        timing.measure("two", doubling(wrapped=["wrong"]), ["auto"], None)
+    with pytest.raises(timing.WrongResult, match="on auto"):
+        timing.measure("two", doubling(reference="wrong"), ["auto"], None)
+
+
+def test_benchmark_refuses_bits_that_vary_where_they_must_not():
+    calls = itertools.count()
+    work = doubling(ours=lambda *_: 2 + next(calls) / 1e6, eager=True, tolerance=1, repeatable=True)
+    with pytest.raises(timing.WrongResult, match="bits differ"):
+        timing.measure("two", work, ["auto"], None)
 
 
 def test_benchmark_refuses_an_unknown_case(capsys):
