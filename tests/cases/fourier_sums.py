@@ -16,6 +16,7 @@ ROWS = [
         primitives=(jaxops.phasor_sum_p,),
         whole=(1, 2),
         vary=(Vary.HALF | Vary.COMPLEX, Vary.HALF, Vary.HALF),
+        auto_takes_kernel=True,
         tpu_kernels=False,
         float64_kernels=False,
     )
