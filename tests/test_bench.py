@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import types
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +61,17 @@ def test_benchmark_refuses_bits_that_vary_where_they_must_not():
     work = doubling(ours=lambda *_: 2 + next(calls) / 1e6, eager=True, tolerance=1, repeatable=True)
     with pytest.raises(timing.WrongResult, match="bits differ"):
         timing.measure("two", work, ["auto"], None)
+
+
+@pytest.mark.parametrize("quick", [False, True])
+def test_a_stall_at_the_start_of_a_race_does_not_count_against_a_contender(quick, monkeypatch):
+    """On a clock of the test's own, a call takes 100 µs and a wait 60, and two calls stall."""
+    spent = []
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: sum(spent)))
+    costs = itertools.chain([0.2, 0.2], itertools.repeat(100e-6))
+    contender = lambda: spent.append(next(costs)), lambda _: spent.append(60e-6)
+    times = timing.race({"first": contender, "second": contender}, quick=quick)
+    assert times == pytest.approx({"first": 100e-6, "second": 100e-6}, rel=0.05)
 
 
 def test_benchmark_refuses_an_unknown_case(capsys):

@@ -119,20 +119,21 @@ def race(
     A contender whose one call outlasts a burst takes part in fewer rounds.
     """
     rounds, seconds = (5, 0.003) if quick else (33, 0.008) if on_cpu() else (7, 0.016)
-    bursts = {}
+    fewest, bursts = (1, 2) if quick else (_FEWEST_ROUNDS, 4)
+    estimates = {}
     for key, contender in contenders.items():
-        once = _burst(contender, 1, serial)
+        estimates[key] = once = _burst(contender, 1, serial)
         if not quick or once < 10 * seconds:  # The first call may have had to load its program.
-            once = _burst(contender, 1 if once > seconds else 3, serial)
-        fewest = 1 if quick else _FEWEST_ROUNDS
-        turns = int(np.clip((2 if quick else 4) * rounds * seconds / once, fewest, rounds))
-        bursts[key] = int(np.clip(seconds / once, 1, 500)), turns
+            estimates[key] = _burst(contender, 1 if once > seconds else 3, serial)
     times: dict[Any, list[float]] = {key: [] for key in contenders}
     shuffle = random.Random(0)
     for number in range(rounds):
         for key in shuffle.sample(list(contenders), len(contenders)):
-            count, turns = bursts[key]
+            # A stall during the estimate must not leave the bursts too short to hide a wait.
+            once = min([estimates[key], *times[key]])
+            turns = int(np.clip(bursts * rounds * seconds / once, fewest, rounds))
             if number * turns % rounds < turns:
+                count = int(np.clip(seconds / once, 1, 500))
                 times[key].append(_burst(contenders[key], count, serial))
     return {key: statistics.median(values) for key, values in times.items()}
 
