@@ -169,7 +169,44 @@ def test_messages_and_their_gradients_span_chunks(dtype):
     assert_close(in_weights, (sent * received).sum(-1))
 
 
-@pytest.mark.parametrize("length", [3, 33])
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+@pytest.mark.parametrize("size", [20, 200], ids=["long runs", "short runs"])
+def test_sorted_edges_count_once_wherever_their_runs_start(size, reduce):
+    """Two graphs have empty rows, padding at each end, and an infinite row that one edge reads."""
+    rng, count = np.random.default_rng(0), 3001
+    x, senders = -draw((2, 60, 48)), rng.integers(-3, 59, (2, count))
+    receivers = np.sort(rng.choice(np.setdiff1d(range(-1, size + 1), [0, 5, 6]), (2, count)))
+    receivers[1] = np.minimum(receivers[1], size - 1)  # Its last run ends within a block.
+    x[:, 59], senders[:, 1000], senders[:, -1] = np.inf, 59, 3
+
+    def messages(x, senders, ids):
+        options = {"segment_ids": ids, "num_segments": size, "segments_are_sorted": True}
+        return jaxops.gather_reduce(x, senders, reduce=reduce, **options)
+
+    for result, table, sources, ids in zip(
+        jax.vmap(messages)(x, senders, receivers), x, senders, receivers
+    ):
+        runs = [wide(table)[sources[(ids == k) & (sources >= 0)]] for k in range(size)]
+        expected = [getattr(run, reduce)(0) if len(run) else np.zeros(48) for run in runs]
+        assert_close(result, expected)
+
+
+def test_a_long_weighted_bag_does_not_drift():
+    count = 100_003
+    weights, offsets = np.full(count, 0.1, "f4"), np.int32([0, 3, count])
+    total = jaxops.gather_reduce(
+        np.ones((2, 32), "f4"), np.ones(count, "i4"), weights=weights, offsets=offsets
+    )
+    assert_close(total, np.outer([0.3, 10_000], np.ones(32)))
+
+
+def test_edges_that_are_not_promised_to_be_sorted_may_lie_anywhere():
+    x, senders, ids = draw((9, 64)), skewed(5000, 9) % 9, skewed(5000, 20, 1)
+    total = jaxops.gather_reduce(x, senders, segment_ids=ids, num_segments=20)
+    assert_close(total, sums(x[senders], ids, 20))
+
+
+@pytest.mark.parametrize("length", [3, 33, 61])
 @pytest.mark.parametrize("reduce", ["sum", "max"])
 def test_short_and_long_bags_leave_out_padding(length, reduce):
     x, bags = -draw((40, 50)), np.random.default_rng(0).integers(-9, 49, (101, length))

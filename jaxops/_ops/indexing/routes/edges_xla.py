@@ -193,13 +193,15 @@ def _reduce_on_cpu(
     table: tuple,
     dtype: np.dtype,
     deterministic: bool,
+    sorted_ends: tuple,
     weighting: str = "none",
     **_: Any,
 ) -> Array:
     shape = (*table, *x.shape[batch_dims + 1 :])
     edges = _edges_shape(x, sources, targets, rest, table, weighting)
+    promises = deterministic, sorted_ends[1]
     return cpu_edges.reduce_edges(
-        reduction, x, sources, targets, rest, weighting, edges, table, dtype, deterministic
+        reduction, x, sources, targets, rest, weighting, edges, table, dtype, *promises
     ).reshape(shape)
 
 
