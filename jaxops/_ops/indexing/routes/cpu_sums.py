@@ -26,8 +26,10 @@ _CHUNK_ELEMENTS = 2**15
 """Other loops are faster with this many: the sums of narrow rows by a fifth, products by more."""
 _UNCOUNTED_WIDTH = 3
 """Up to this width, adding every term in float64 is faster than counting the terms."""
+_UNCOUNTED_ELEMENTS = 2**13
+"""So it is for a sum of up to this many elements."""
 _UNDEALT_WIDTH = 16
-"""Up to this width, it is faster than dealing the terms of crowded rows out to slots."""
+"""Up to this width, float64 is faster than dealing the terms of crowded rows out to slots."""
 _SLOT_ELEMENTS = 2**20
 """To bound memory, the slots take at most this many elements, or as many as the result."""
 
@@ -49,10 +51,12 @@ class Crowding(NamedTuple):
     Attributes:
         most: the most terms that a row may have, or 0 if the caller allows drift.
         grouped: whether the terms of a row are neighbours.
+        is_rare_branch: whether the sum runs only after a test has found a crowded row.
     """
 
     most: int
     grouped: bool = False
+    is_rare_branch: bool = False
 
 
 def may_drift(dtype: np.dtype, most: int) -> bool:
@@ -198,7 +202,10 @@ def _in_table(
 
     if not may_drift(dtype, crowding.most):
         return plain()
-    if terms.width <= _UNCOUNTED_WIDTH and count >= 2 * size and not crowding.grouped:
+    is_narrow = terms.width <= _UNCOUNTED_WIDTH and count >= 2 * size and not crowding.grouped
+    # Each step of a program costs a call some time, even in a branch that is not taken.
+    few = _CACHED_ELEMENTS if crowding.is_rare_branch else _UNCOUNTED_ELEMENTS
+    if is_narrow or max(count, size) * terms.width <= few:
         return in_float64()
     counts = _counts(rows, size) if not crowding.grouped else None
 

@@ -154,6 +154,8 @@ def _on_cpu(
     if (is_widened or not is_sparse) if is_rounded else lookup.size < 4 * lookup.count:
         return cpu_sums.scatter_add(lookup, dtype, crowding, updates, base)
 
+    crowding = crowding._replace(is_rare_branch=not is_rounded)
+
     def careful(lookup: Lookup, table: Array) -> Array:
         if not is_sparse:
             return cpu_sums.scatter_add(lookup, dtype, crowding, updates, table)
