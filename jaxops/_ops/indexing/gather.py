@@ -86,7 +86,7 @@ def gather(
             PRNG keys take only the default, whose bits are all set.
         wrap_negative_indices: False makes a negative index out of range.
         indices_are_sorted: a promise that the indices rise, once negative ones are wrapped. It
-            saves the gradient a sort. If it is false, the gradient is unspecified.
+            saves the gradient a sort. If the promise is broken, the gradient is unspecified.
         unique_indices: a promise, in the same way, that no two indices are the same.
         deterministic: False lets the gradient use atomics and running sums where they are faster.
         out_sharding: the result's sharding on an explicit mesh. It is needed if `axis` is sharded,

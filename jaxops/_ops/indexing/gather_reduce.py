@@ -78,7 +78,7 @@ def gather_reduce(
         offsets: in place of `segment_ids`, where each group starts in the list and where the last
             one ends. They must not fall. Indices before the first or after the last are ignored.
         segments_are_sorted: a promise that `segment_ids` rise, which is faster. Padding may lead
-            or trail them. If it is false, the result is unspecified.
+            or trail them. If the promise is broken, the result is unspecified.
         dtype: the result's dtype. By default it is that of ``x * weights``, where a `Quantized`
             counts as float32. Sums run in float32 or wider, and are rounded once.
         deterministic: False allows atomics and running sums, which drift, where they are faster.

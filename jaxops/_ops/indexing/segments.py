@@ -108,7 +108,7 @@ def segment_sum(
         num_segments: the length of the result. It may not be traced. By default it is one more
             than the largest id, which must then be known.
         indices_are_sorted: a promise that the ids rise, which saves a sort. Padding may lead or
-            trail them. If it is false, the sums are unspecified.
+            trail them. If the promise is broken, the sums are unspecified.
         unique_indices: a promise, in the same way, that no segment has two elements.
         deterministic: False allows atomics and running sums, which drift, where they are faster.
         out_sharding: the result's sharding on an explicit mesh.
