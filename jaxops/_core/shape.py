@@ -1,4 +1,4 @@
-"""onert's ``ir::Shape``, as a tuple."""
+"""Samsung ONE's ``ir::Shape``, as a tuple."""
 
 import functools
 import math
@@ -53,7 +53,7 @@ def _integer(method: str, name: str, value: Any) -> int:
 
 
 class Shape(tuple):
-    """An immutable, hashable shape, after onert's ``ir::Shape``.
+    """An immutable, hashable shape, after Samsung ONE's ``ir::Shape``.
 
     It is a tuple, so JAX and NumPy take it wherever they take a shape. A dimension is an integer,
     `UNSPECIFIED`, or one of JAX's symbolic dimensions.
@@ -73,7 +73,7 @@ class Shape(tuple):
     UNSPECIFIED = -1
     """A dimension that is not known yet."""
     MAX_RANK = 6
-    """The highest rank that onert supports. `Shape` itself has no limit."""
+    """The highest rank that Samsung ONE supports. `Shape` itself has no limit."""
 
     def __new__(cls, dims: Iterable[Any] = ()) -> "Shape":
         try:
