@@ -1,5 +1,7 @@
 """The sums on one CPU device: each way to add, the seams between chunks, and memory."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -114,6 +116,25 @@ def test_halves_that_may_each_have_a_row_to_themselves(size):
         added, weighted = both(ids)
         assert_close(added, wide(table) + sums(terms, ids, size))
         assert_close(weighted, sums(wide(terms) * wide(weights)[:, None], ids, size))
+
+
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize("outer", [1, 5])
+def test_plain_sums_of_a_batch_or_of_columns_are_one_scatter_of_rows(outer, width):
+    x, updates = draw((3, outer, 7, width)), draw((3, outer, 9, width), seed=1)
+    ids = skewed((3, 9), 7)
+    options = {"axis": 1, "wrap_negative_indices": False, "deterministic": False}
+    add = jax.jit(jax.vmap(lambda *args: jaxops.scatter_add(*args, **options)))
+    expected = [[sums(part, own, 7) for part in member] for member, own in zip(updates, ids)]
+    assert_close(add(x, ids, updates), wide(x) + expected)
+    [table] = re.findall(r"= f32\[(.*?)\]\S* scatter\(", add.lower(x, ids, updates).as_text("hlo"))
+    assert table == f"21,{outer * width}"
+
+
+def test_a_donated_batch_of_tables_is_not_copied():
+    add = jax.vmap(lambda *args: jaxops.scatter_add(*args, deterministic=False))
+    specs = ((8, 10**5, 4), "f4"), ((8, 50), "i4"), ((8, 50, 4), "f4")
+    assert temporary_bytes(add, *specs, donate_argnums=0) < 10**5
 
 
 def test_sums_that_may_drift_need_nothing_beside_their_result():

@@ -71,6 +71,18 @@ def serves(target: Target, *shapes: tuple) -> bool:
     return target.platform == "cpu" and target.x64 and not target.partitioned and is_static
 
 
+def is_faster_as_rows(extents: Extents) -> bool:
+    """Whether a plain sum gains from being rearranged as one table of rows.
+
+    XLA's scatter is slow for short rows in a batch, and for columns. Columns must be transposed,
+    which pays only if the updates are as many as the table's elements.
+    """
+    batch, outer, size, count, width = extents
+    if outer == 1:
+        return batch > 1 and width <= 16
+    return outer >= 3 and width <= 2 and count >= size
+
+
 def reader(x: Array) -> Callable[[Part], Array]:
     """``read(select)`` is ``select(x)``, without a float32 copy of `x` if it is used in a loop."""
     if not (WIDENS_BFLOAT16 and x.dtype == jnp.bfloat16):

@@ -218,6 +218,8 @@ def summer(
     else:
         is_plain = short or (target.platform == "cpu" and not promises.deterministic)
     if is_plain and dtype == working_dtype(dtype):
+        if on_one_cpu and cpu_sums.is_faster_as_rows(extents):
+            return functools.partial(cpu_sums.scatter_add, lookup, dtype, cpu_sums.Crowding(0))
         return in_place
     has_few = is_sparse(target, extents)
     if on_one_cpu:
