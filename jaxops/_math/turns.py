@@ -1,9 +1,9 @@
-"""The fractional part of a product, exactly, in integer arithmetic that no compiler rearranges."""
+"""The fractional part of a product, exactly, in integers or from products that float64 holds."""
 
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxops._math.constants import PI
+from jaxops._math.pins import pinned
 from jaxops._math.sincos import Reduced, evaluate, reduce_turns
 from jaxops._math.words import Multiply, bits, multiply_by_half_words, signed
 
@@ -65,13 +66,45 @@ def total(parts: Sequence[Array], dtype: DTypeLike) -> Array:
     return functools.reduce(operator.add, (part.astype(dtype) for part in parts))
 
 
+def _with_subnormals(x: Array) -> Array:
+    """A float32 as float64. A CPU's own conversion would flush a subnormal."""
+    size = signed(bits(x)) & 0x7FFFFFFF
+    steps = jnp.where(signed(bits(x)) < 0, -size, size).astype(np.float64)
+    return jnp.where(size < 1 << 23, steps * 2.0**-149, x.astype(np.float64))
+
+
+def _short_parts(parts: Sequence[Array]) -> Iterator[Array]:
+    """float64s of at most 24 bits that have the same sum as the parts."""
+    for place, x in enumerate(parts):
+        if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize == 4:
+            yield from (half.astype(np.float64) for half in (x >> 16 << 16, x & 0xFFFF))
+        elif place > 0 and x.dtype == np.float32:  # A normal number's low part may be subnormal.
+            yield _with_subnormals(x)
+        else:
+            yield x.astype(np.float64)
+
+
+def _fraction_in_float64(x: Sequence[Array], y: Sequence[Array]) -> Array:
+    """The first 32 binary places of ``sum(x) * sum(y)``."""
+    products = (a * b for a, b in itertools.product(_short_parts(x), _short_parts(y)))
+    fractions = (pinned(p - lax.round(p, lax.RoundingMethod.TO_NEAREST_EVEN)) for p in products)
+    # This offset fixes the exponent of the sum, so the places are the low half of its bits.
+    return bits(functools.reduce(operator.add, fractions) + 1.5 * 2**20).astype(np.uint32)
+
+
 def sincos_of_product(
-    x: Sequence[Array], y: Sequence[Array], dtype: DTypeLike, multiply: Multiply
+    x: Sequence[Array], y: Sequence[Array], dtype: DTypeLike, multiply: Multiply, in_float64: bool
 ) -> tuple[Array, Array]:
-    """sin and cos of ``2π * sum(x) * sum(y)`` in `dtype`, float32 or float64."""
+    """sin and cos of ``2π * sum(x) * sum(y)`` in `dtype`, float32 or float64.
+
+    `in_float64` says that float64 is faster than integers, for parts of up to 32 bits.
+    """
     width = word_width(dtype, *x, *y)
-    pairs = itertools.product(*([decompose(part, width) for part in parts] for parts in (x, y)))
-    turns = functools.reduce(operator.add, (fraction(a, b, multiply) for a, b in pairs))
+    if in_float64 and width == 32:
+        turns = _fraction_in_float64(x, y)
+    else:
+        pairs = itertools.product(*([decompose(part, width) for part in parts] for parts in (x, y)))
+        turns = functools.reduce(operator.add, (fraction(a, b, multiply) for a, b in pairs))
 
     # Near zero the rounded product has more significant bits than the fixed-point one. It also
     # carries the NaN that an infinite or NaN operand must give.

@@ -10,9 +10,13 @@ import pytest
 from jax.experimental import jet
 
 from jaxops import Split, StatusCode, phasor, plan, split, validate
+from jaxops._core.target import Target
+from targets import on_target
 from ulp import any_normal, assert_identical, wide
 
 ROTARY = 500000.0 ** (-np.arange(64) / 64) / (2 * np.pi)
+IN_INTEGERS = Target("cuda")
+"""A CPU multiplies the factors in float64, so this stands for the other platforms."""
 
 
 def exact(x, freq):
@@ -33,9 +37,9 @@ def distance(actual, expected):
 
 
 def assert_phasor(x, freq, dtype=np.complex64):
-    z = phasor(x, freq)
-    assert z.dtype == dtype
-    assert distance(z, exact(x, freq)) < (2e-7 if dtype == np.complex64 else 2e-15)
+    for z in phasor(x, freq), on_target(IN_INTEGERS, lambda: phasor(x, freq))():
+        assert z.dtype == dtype
+        assert distance(z, exact(x, freq)) < (2e-7 if dtype == np.complex64 else 2e-15)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +54,8 @@ def test_rotary_positions(first, last, limit, rng):
     expected = exact(positions, ROTARY)
     closed_over = jax.jit(lambda n: phasor(n, ROTARY))(positions)
     passed = jax.jit(phasor)(positions, split(ROTARY))
-    error = max(distance(z, expected) for z in (closed_over, passed))
+    in_integers = on_target(IN_INTEGERS, phasor)(positions, split(ROTARY))
+    error = max(distance(z, expected) for z in (closed_over, passed, in_integers))
     plain = jax.jit(lambda n: jnp.exp(2j * np.pi * n * ROTARY))(positions)
     plain_error = np.abs(np.angle(np.asarray(plain) / expected)).max()
     print(f"MEASURED phasor, positions to {last}: {error:.2e} rad (jnp: {plain_error:.2e})")
@@ -97,6 +102,13 @@ def test_float32_products_of_every_size(rng):
     near = np.float32(np.ldexp(rng.uniform(-2, 2, 4096) / x, rng.integers(-8, 52, 4096)))
     assert_phasor(x, near)
     assert_phasor(any_normal(rng, 4096), any_normal(rng, 4096))
+
+
+def test_a_subnormal_low_part_counts_beside_a_huge_factor():
+    high, low, huge = np.float32(1e-33), np.float32([1e-41, -3e-41]), np.float32(3e38)
+    expected = exact(wide(high) + wide(low), huge)
+    for z in phasor(Split(high + 0 * low, low), huge), phasor(huge, Split(high + 0 * low, low)):
+        assert distance(z, expected) < 2e-7
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32"])

@@ -26,7 +26,7 @@ from jaxops._ops.phase.split import Split
 def phasor(x: ArrayLike | Split, freq: ArrayLike | Split) -> Call[Array]:
     """``exp(2j*pi*x*freq)``, with the product taken exactly.
 
-    The whole cycles of the product are dropped in integer arithmetic, so the phase does not decay
+    The whole cycles of the product are dropped before any rounding, so the phase does not decay
     as `x` grows. An int32 is taken exactly. A NumPy float64 or a Python float keeps 48 bits even
     with x64 off; pass it through `split` if it must first enter `jit`, `grad` or `vmap`.
 
@@ -58,7 +58,9 @@ def _phasor(_: Request, x: Array | Split, freq: Array | Split) -> Array:
 
 
 def _xla(target: Target, *parts: Array, x_parts: int, dtype: np.dtype) -> Array:
-    sin, cos = sincos_of_product(parts[:x_parts], parts[x_parts:], dtype, target.multiply)
+    in_float64 = target.platform == "cpu" and target.x64
+    x, freq = parts[:x_parts], parts[x_parts:]
+    sin, cos = sincos_of_product(x, freq, dtype, target.multiply, in_float64)
     return lax.complex(cos, sin)
 
 
