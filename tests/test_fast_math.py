@@ -116,6 +116,10 @@ def phasor_errors(rng):
     n = np.int32(rng.integers(0, 2**26, 64))
     z = jax.jit(lambda n: jaxops.phasor(jaxops.split(n), 0.1))(n)
     yield "phasor, split", in_units_of_one(z, np.exp(2j * np.pi * (n % 10) / 10)).max()
+    a, b = (jaxops.split(rng.uniform(1, 2, 256) * 2.0**22) for _ in range(2))
+    turns = sum(wide(p) * wide(q) % 1 for p in (a.high, a.low) for q in (b.high, b.low))
+    z = jax.jit(jaxops.phasor)(a, b)
+    yield "phasor, two splits", in_units_of_one(z, np.exp(2j * np.pi * turns)).max()
     with jax.enable_x64(True):
         a = rng.normal(size=2000)
         high = np.float32(a)
