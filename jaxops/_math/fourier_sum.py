@@ -63,10 +63,10 @@ def _map(function: Callable[[Any], Array], blocks: Any) -> Array:
 
 
 def _tile(tiling: Tiling, method: Method, n: int, freq: Array, c: Array, parts: Parts) -> Array:
-    """The sums of the cosines and of the sines, times the real and imaginary parts of `c`.
+    """The real and the imaginary parts of each chunk's sums.
 
-    A tile has `b` members of the batch, `s` chunks of `n` points, `m` frequencies and `c` channels
-    of reals. `freq` is ``(K, b, m)``, and the result is ``(2, b, s, c, m)``.
+    A tile has `b` members of the batch, `s` chunks of `n` points, `m` frequencies and `c` channels.
+    `freq` is ``(K, b, m)``, and the result is ``(2, b, s, c, m)``.
     """
     weights = jnp.concatenate([c.real, c.imag], axis=1)
     weights = weights.reshape(*weights.shape[:2], c.shape[2] // n, n).swapaxes(1, 2)
@@ -79,7 +79,8 @@ def _tile(tiling: Tiling, method: Method, n: int, freq: Array, c: Array, parts: 
         axes, phases = "bsmn", method.turns(x[:, :, :, None, :], freq[:, :, None, :, None])
     waves = cos_and_sin(tiling.stored(phases), weights.dtype)
     product = functools.partial(jnp.einsum, f"bscn,{axes}->bscm", weights, precision="highest")
-    return jnp.stack(list(map(product, waves)))
+    (real_cos, imag_cos), (real_sin, imag_sin) = (jnp.split(product(w), 2, axis=2) for w in waves)
+    return jnp.stack([real_cos - imag_sin, real_sin + imag_cos])
 
 
 def _all_points(tile: Callable[..., Array], pin: Pin, c: Array, x: Parts) -> Array:
@@ -94,8 +95,7 @@ def _all_points(tile: Callable[..., Array], pin: Pin, c: Array, x: Parts) -> Arr
     else:
         zeros = jnp.zeros_like(jax.eval_shape(tile, *first))
         sums = jnp.add(*lax.scan(step, (zeros, zeros), (c, x))[0])
-    (real_cos, imag_cos), (real_sin, imag_sin) = (jnp.split(x, 2, axis=1) for x in sums.sum(2))
-    return lax.complex(real_cos - imag_sin, real_sin + imag_cos)
+    return lax.complex(*sums.sum(2))
 
 
 def fourier_sum(tiling: Tiling, pin: Pin, method: Method, c: Array, x: Parts, freq: Parts) -> Array:
