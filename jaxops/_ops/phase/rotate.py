@@ -6,7 +6,7 @@ result, which lets a sum of rotations of 16-bit floats be rounded once.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -122,10 +122,11 @@ def _halves_by_padding(first: Array, second: Array) -> Array:
     return first + lax.pad(second, zero, [*leading, (count, 0, 0)])
 
 
-def _halves_as_integers(first: Array, second: Array) -> Array:
-    """Joins halves of 16-bit floats. Older JAX widens bfloat16 to concatenate it on a CPU."""
-    joined = jnp.concatenate([bits(first), bits(second)], axis=-1)
-    return lax.bitcast_convert_type(joined, first.dtype)
+def _joined(target: Target, join: Callable[..., Array], members: Sequence[Array]) -> Array:
+    """Concatenates or stacks. For that, older JAX on a CPU would widen 16-bit floats."""
+    if target.platform != "cpu" or members[0].dtype.itemsize != 2:
+        return join(members, axis=-1)
+    return lax.bitcast_convert_type(join(list(map(bits, members)), axis=-1), members[0].dtype)
 
 
 def _xla(target: Target, x: Array, z: Array, *, pairs: str, dtype: np.dtype) -> Array:
@@ -138,9 +139,7 @@ def _xla(target: Target, x: Array, z: Array, *, pairs: str, dtype: np.dtype) -> 
         halves = _product(_members(x, pairs), cos, sin, dtype)
         if wide_on_cpu:  # With 16-bit floats, padding takes two to seven times as long.
             return _halves_by_padding(*halves)
-        if target.platform == "cpu" and dtype.itemsize == 2:
-            return _halves_as_integers(*halves)
-        return jnp.concatenate(halves, axis=-1)
+        return _joined(target, jnp.concatenate, halves)
     on_gpu = target.platform in ("cuda", "rocm")
     # An export cannot fill in the symbolic shapes of a view with another item size.
     is_static = not any(map(export.is_symbolic_dim, (*x.shape, *z.shape)))
@@ -150,7 +149,7 @@ def _xla(target: Target, x: Array, z: Array, *, pairs: str, dtype: np.dtype) -> 
         # On a CPU this takes half the time of the next form in float32, and twice it in bfloat16.
         turned = _adjacent_by_columns(x, cos, sin, dtype)
     else:
-        turned = jnp.stack(_product(_members(x, pairs), cos, sin, dtype), axis=-1)
+        turned = _joined(target, jnp.stack, _product(_members(x, pairs), cos, sin, dtype))
     return turned.reshape(*turned.shape[:-2], x.shape[-1])
 
 
