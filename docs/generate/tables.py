@@ -113,17 +113,17 @@ def _wrapped():
 
 def _cpu():
     lines = []
-    for old in rows("cpu-oldest"):
-        new = _case("cpu-newest", old["case"])
+    for new in rows("cpu-newest"):
+        old = _case("cpu-oldest", new["case"])
         lines.append(
             (
-                *(_name(old), _microseconds(old["seconds"]), ratio(old), ratio(old, "torch")),
-                *(_microseconds(new["seconds"]), ratio(new)),
+                *(_name(new), _microseconds(new["seconds"]), ratio(new), ratio(new, "torch")),
                 new["jax"].get("float64", 0) / new["seconds"] or None,
+                *(_microseconds(old["seconds"]), ratio(old)),
             )
         )
-    old, new = (f"µs, {title(run).split()[-1]}" for run in ("cpu-oldest", "cpu-newest"))
-    return _table(("case", old, "vs JAX", "vs torch", new, "vs JAX", "vs float64"), lines)
+    new, old = (f"µs, {title(run).split()[-1]}" for run in ("cpu-newest", "cpu-oldest"))
+    return _table(("case", new, "vs JAX", "vs torch", "vs float64", old, "vs JAX"), lines)
 
 
 TABLES = {
