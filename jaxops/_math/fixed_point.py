@@ -10,6 +10,7 @@ The functions take arrays, or the scalars of a kernel. 64-bit types must be enab
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxops._math.indexing import Lookup
 from jaxops._math.words import bits, from_bits, signed
@@ -36,8 +37,9 @@ def _exponent(size: Array) -> Array:
 
 
 def is_exact(x: Array, largest: Array, spare: int) -> Array:
-    """Whether `encode` loses nothing of `x`, judged by its exponent alone."""
-    return (largest < _INFINITY) & (_exponent(largest) - _exponent(magnitude(x)) <= spare)
+    """Whether `encode` can take `x` at a finite scale and lose nothing, judged by the exponents."""
+    # The difference wraps for an `x` above the scale, which therefore fails too.
+    return _exponent(largest) - _exponent(magnitude(x)) <= spare
 
 
 def encode(x: Array, largest: Array, spare: int) -> Array:
@@ -55,12 +57,12 @@ def encode(x: Array, largest: Array, spare: int) -> Array:
     )
 
 
-def decode(total: Array, largest: Array, spare: int) -> Array:
-    """A sum of encoded terms as a float32."""
+def decode(total: Array, largest: Array, spare: int, dtype: DTypeLike = np.float32) -> Array:
+    """A sum of encoded terms as a float32, or as a float64."""
     # The unit can be below float32's range, and is then applied as two factors.
     exponent = signed(jnp.minimum(_exponent(largest), np.uint32(254))) - (_FRACTION + spare)
     first = jnp.maximum(exponent, 1)
-    finite = signed(total).astype(np.float32) * from_bits(first << _FRACTION)
+    finite = signed(total).astype(dtype) * from_bits(first << _FRACTION)
     finite *= from_bits((exponent - first + 127) << _FRACTION)
     positive, negative = total.astype(np.uint32) != 0, (total >> 32) != 0
     infinity = jnp.where(positive, np.float32(np.inf), np.float32(-np.inf))

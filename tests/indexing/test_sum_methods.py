@@ -214,8 +214,9 @@ def test_integer_sums_by_slice(parts, width, dtype, rng, patch):
         (701, 1, "float32", False),
         (300, 2, "float32", True),
         (701, 1, "bfloat16", True),
+        (90, 7, "float32", True),
     ],
-    ids=["all-cached", "some-cached", "common-scale", "common-scale-halves"],
+    ids=["all-cached", "some-cached", "common-scale", "common-scale-halves", "padded-rows"],
 )
 def test_integer_sums_in_two_passes(size, width, dtype, common_scale, rng, patch):
     patch(integer_sums, "sums_by_slice", lambda extents: False)
@@ -223,10 +224,42 @@ def test_integer_sums_in_two_passes(size, width, dtype, common_scale, rng, patch
     patch(integer_sums, "_COMMON_SCALE_FROM", 0 if common_scale else 2**31)
     data, ids = with_hard_rows(rng, 9000, size, width, dtype)
     function = jax.jit(lambda x: segment_sum(x, ids, size, implementation="pallas"))
-    # One infinity makes the largest of all updates useless as a scale.
     finite = np.where(np.isfinite(widen(data)), data, 0).astype(data.dtype)
     for x in data, finite, np.where(ids[:, None] == 2, 0, finite).astype(data.dtype):
         assert_rounded_once(function(x), reduced(x, ids, size), dtype)
+
+
+@pytest.fixture
+def common_scale(patch):
+    """Two small blocks take over 32 steps each, and the scale comes from the first four updates."""
+    patch(integer_sums, "sums_by_slice", lambda extents: False)
+    constants = {"_CACHED_SUMS": 16, "_COMMON_SCALE_FROM": 0, "_BLOCKS": 2, "_SAMPLE": (1, 4)}
+    for name, value in (constants | {"_CACHE_THREADS": LANES}).items():
+        patch(integer_sums, name, value)
+
+
+@pytest.mark.usefixtures("common_scale")
+@pytest.mark.parametrize("width", [1, 3])
+def test_the_second_pass_finds_each_update_that_the_first_left(width, rng):
+    """Each such update is alone in its row of one of two tables, far above or below the scale."""
+    count, size = 20004 // width, 200
+    data, ids = draw(rng, (2, count, width)), rng.integers(100, size, (2, count)).astype("i4")
+    places = np.linspace(4, count - 1, 100).astype(int)
+    ids[:, places] = np.arange(100)
+    data[:, places] *= np.float32(2.0 ** rng.choice([-70, 70], (2, 100, width)))
+    function = jax.jit(jax.vmap(lambda *xs: segment_sum(*xs, size, implementation="pallas")))
+    for first in 8, 0, np.nan, 3e38:
+        data[0].flat[:4], ids[0, :4] = first, -1
+        assert_rounded_once(function(data, ids), [reduced(*x, size) for x in zip(data, ids)])
+
+
+@pytest.mark.usefixtures("common_scale")
+@pytest.mark.parametrize("scale", [1, 2.0**126])
+def test_terms_above_and_at_the_common_scale_cancel_before_any_rounding(scale):
+    data, ids = np.zeros(400, "f4"), np.zeros(400, "i4")
+    data[:6] = np.array([1, 1, 1, 1 + 2.0**-23, -2, -2]) * scale
+    total = PALLAS(segment_sum, data, ids, num_segments=100)
+    assert_rounded_once(total, np.eye(100)[0] * scale * 2.0**-23)
 
 
 @pytest.mark.parametrize("passes", [0, 1, 2, "xla", "xla-wide-keys"])

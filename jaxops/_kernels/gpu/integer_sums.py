@@ -4,13 +4,14 @@ Where a slice of the table fits in shared memory, one block makes both passes ov
 Otherwise each pass is a kernel. Atomics on one address wait for each other, so each block then
 gathers those for its commonest addresses in shared memory first.
 
-Atomics on a large table are the main cost. So there, the terms that are exact at the scale of the
-largest of all updates are added in the first pass, and only the others need both.
+Atomics on a large table are the main cost. So there, the terms that are exact at one common scale
+are added in the first pass. It marks where it left others, and the second pass reads only those.
 """
 
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,10 +39,15 @@ _BLOCKS = 264
 _IN_FLIGHT = 4
 """Elements that a thread loads before it uses the first."""
 _COMMON_SCALE_FROM = 2**21
-"""With fewer updates, finding the largest takes longer than the atomics that it saves."""
+"""With fewer updates, the common scale costs more than the atomics that it saves."""
+_SAMPLE = 64, 256
+"""The common scale is the largest in so many evenly spread stretches of so many updates."""
 
-Update = Callable[[Array, Array, Array, Array], None]
-"""``update(slice, place, is_kept, value)`` takes one element, bound for that place in a slice."""
+Update = Callable[[Array, Array, Array, Array], Array | None]
+"""``update(slice, place, is_kept, value)`` takes one element, bound for that place in a slice.
+
+It may return whether to mark the element for a later pass.
+"""
 
 
 def can_sum(dtype: np.dtype, extents: Extents) -> bool:
@@ -70,10 +76,16 @@ def stays_in_shared_memory(extents: Extents) -> bool:
 
 
 class _Updates:
-    """The updates as a flat list of vectors, none of which crosses from one slice to the next."""
+    """The updates as a flat list of vectors, none of which crosses from one slice to the next.
 
-    def __init__(self, updates: Array, indices: Array, resolve: Resolve, extents: Extents) -> None:
+    The rows of their table lie `stride` sums apart.
+    """
+
+    def __init__(
+        self, updates: Array, indices: Array, resolve: Resolve, extents: Extents, stride: int
+    ) -> None:
         self.arrays, self.resolve, self.extents = (updates, indices), resolve, extents
+        self.stride = stride
         # The elements of one row go to neighbouring threads, whose atomics then travel together.
         self.vector = math.gcd(extents.count, 4) if extents.width == 1 else 1
         self.at_once = _IN_FLIGHT // self.vector
@@ -90,7 +102,7 @@ class _Updates:
         return [
             (
                 own,
-                row * width + first % width if width > 1 else row,
+                row * self.stride + first % width if width > 1 else row,
                 row < size,
                 x.astype("f4"),
             )
@@ -98,18 +110,41 @@ class _Updates:
         ]
 
     def for_each(
-        self, thread: Thread, threads: int, buffers: Any, first: Array, count: Any, update: Update
-    ) -> None:
-        """Shares `count` vectors from `first` out over the block."""
+        self,
+        thread: Thread,
+        threads: int,
+        buffers: Any,
+        first: Array,
+        count: Any,
+        update: Update,
+        only: Array | None = None,
+    ) -> Array:
+        """Shares `count` vectors from `first` out over the block, and gives this thread's marks.
 
-        def step(i: Array, _: None) -> None:
+        A mark is a bit of a word, and stands for every 32nd step of the thread. With the marks of
+        an earlier pass as `only`, the thread skips the steps that have none.
+        """
+
+        def take(i: Array) -> list[Array]:
             mine = [(i * self.at_once + k) * threads + thread.lane for k in range(self.at_once)]
             loaded = [self.load(buffers, first + jnp.minimum(at, count - 1)) for at in mine]
-            for at, elements in zip(mine, loaded):
-                for own, place, is_kept, x in elements:
-                    update(own, place, is_kept & (at < count), x)
+            flags = [
+                update(own, place, is_kept & (at < count), x)
+                for at, elements in zip(mine, loaded)
+                for own, place, is_kept, x in elements
+            ]
+            return [flag for flag in flags if flag is not None]
 
-        thread.loop((count + (self.at_once * threads - 1)) // (self.at_once * threads), step, None)
+        def step(i: Array, marks: Array) -> Array:
+            bit = np.uint32(1) << (i % 32).astype(np.uint32)
+            if only is not None:
+                thread.when((only & bit) != 0, lambda: take(i))
+            elif flags := take(i):
+                return jnp.where(functools.reduce(operator.or_, flags), marks | bit, marks)
+            return marks
+
+        steps = (count + (self.at_once * threads - 1)) // (self.at_once * threads)
+        return thread.loop(steps, step, (thread.lane * 0).astype(np.uint32))
 
 
 def _in_turns(thread: Thread, threads: int, count: int, action: Callable[[Array], None]) -> None:
@@ -187,13 +222,17 @@ def _pass(
     scales: Any,
     dtypes: Sequence[Any],
     send: Callable[[Thread, Any, Array, Array, Destination], None],
+    to_mark: Callable[[Any, Array], Array] | None = None,
+    only: Array | None = None,
 ) -> list[Array]:
     """Flat tables from one pass of ``send(thread, scales, address, x, target)`` over the updates.
 
-    A uint64 table sums what it is sent, and a uint32 one keeps the largest.
+    A uint64 table sums what it is sent, and a uint32 one keeps the largest. With
+    ``to_mark(scales, x)``, a last result has each thread's marks. A pass that is given those as
+    `only` sends the marked updates, and few others.
     """
-    batch, outer, size, _, width = updates.extents
-    sums, vectors = batch * outer * size * width, batch * outer * updates.slice_vectors
+    slices, slice_sums = math.prod(updates.extents[:2]), updates.extents.size * updates.stride
+    sums, vectors = slices * slice_sums, slices * updates.slice_vectors
     threads, all_cached = _CACHE_THREADS, sums <= _CACHED_SUMS
     tile = threads * updates.at_once
     share, slots = tile * math.ceil(vectors / (_BLOCKS * tile)), min(sums, _CACHED_SUMS)
@@ -204,7 +243,7 @@ def _pass(
         return address * np.uint32(2**32 * (5**0.5 - 1) / 2) >> (33 - slots.bit_length())
 
     def address_of(own: Array, place: Array) -> Array:
-        return (own * (size * width) + place if batch * outer > 1 else place).astype(np.uint32)
+        return (own * slice_sums + place if slices > 1 else place).astype(np.uint32)
 
     def claim_slots(thread: Thread, buffers: Any, first: Array, tags: Buffer) -> None:
         """The first updates of the block propose their addresses, and one wins each slot."""
@@ -226,7 +265,8 @@ def _pass(
         thread.barrier()
 
     def body(thread: Thread, operands: Any, *buffers: Buffer) -> None:
-        tables, shared, first = buffers[: len(dtypes)], buffers[len(dtypes) :], thread.block * share
+        tables, shared = buffers[: len(results)], buffers[len(results) :]
+        first, number = thread.block * share, thread.block * threads + thread.lane
         caches, tags = [shared[a:b] for a, b in itertools.pairwise(first_words)], shared[-1]
 
         def to_table(k: int, address: Array, value: Array) -> None:
@@ -247,10 +287,11 @@ def _pass(
             thread.when(is_cached, lambda: to_cache(k, slot_of(address), value))
             thread.when(~is_cached, lambda: to_table(k, address, value))
 
-        def update(own: Array, place: Array, is_kept: Array, x: Array) -> None:
-            address = address_of(own, place)
+        def update(own: Array, place: Array, is_kept: Array, x: Array) -> Array | None:
+            address, is_sent = address_of(own, place), is_kept & (fixed_point.magnitude(x) != 0)
             arguments = thread, operands[1], address, x, functools.partial(to, address)
-            thread.when(is_kept & (fixed_point.magnitude(x) != 0), lambda: send(*arguments))
+            thread.when(is_sent, lambda: send(*arguments))
+            return is_sent & to_mark(operands[1], x) if to_mark else None
 
         def flush(slot: Array) -> None:
             address = slot if all_cached else tags.load(slot)[0] - 1
@@ -261,15 +302,20 @@ def _pass(
         _clear(thread, threads, slots, *shared)
         if not all_cached:
             claim_slots(thread, operands[0], first, tags)
-        updates.for_each(
-            thread, threads, operands[0], first, jnp.minimum(vectors - first, share), update
-        )
+        count = jnp.minimum(vectors - first, share)
+        marked = None if only is None else operands[2].load(number)[0]
+        marks = updates.for_each(thread, threads, operands[0], first, count, update, marked)
+        if to_mark:
+            tables[-1].store(number, [marks])
         thread.barrier()
         _in_turns(thread, threads, slots, flush)
 
     shared = [jax.ShapeDtypeStruct((slots,), np.uint32)] * (first_words[-1] + (not all_cached))
-    tables, blocks = [jnp.zeros(sums, dtype) for dtype in dtypes], math.ceil(vectors / share)
-    return launch_tree(name, blocks, body, (updates.arrays, scales), tables, shared, threads)
+    blocks = math.ceil(vectors / share)
+    results: list[Any] = [jnp.zeros(sums, dtype) for dtype in dtypes]
+    if to_mark:
+        results.append(jax.ShapeDtypeStruct((blocks * threads,), np.uint32))
+    return launch_tree(name, blocks, body, (updates.arrays, scales, only), results, shared, threads)
 
 
 def _by_own_scales(updates: _Updates, spare: int) -> Array:
@@ -284,40 +330,57 @@ def _by_own_scales(updates: _Updates, spare: int) -> Array:
     return fixed_point.decode(total, largest, spare)
 
 
+def _sampled_scale(values: Array) -> Array:
+    """A finite scale at which most updates are exact. A poor one costs time, but no accuracy."""
+    stretches = min(_SAMPLE[0], values.size)
+    lines = values.reshape(-1)[: values.size // stretches * stretches].reshape(stretches, -1)
+    sample = lines[:, : _SAMPLE[1]].astype(np.float32)
+    return fixed_point.magnitude(jnp.where(jnp.isfinite(sample), sample, 0)).max().reshape(1)
+
+
 def _by_common_scale(updates: _Updates, spare: int) -> Array:
     values = updates.arrays[0]
-    common = fixed_point.magnitude(values.astype(np.float32)).max().reshape(1)
+    common = _sampled_scale(values)
     # The low bits of a 16-bit float are zero, so it stays exact further below the scale.
     exact_bits = spare + np.finfo(np.float32).nmant - jnp.finfo(values.dtype).nmant
+
+    def is_left(common: Buffer, x: Array) -> Array:
+        return ~fixed_point.is_exact(x, common.load(0)[0], exact_bits)
 
     def add_or_find(
         thread: Thread, common: Buffer, address: Array, x: Array, to: Destination
     ) -> None:
-        [scale] = common.load(0)
-        is_exact = fixed_point.is_exact(x, scale, exact_bits)
-        thread.when(is_exact, lambda: to(0, fixed_point.encode(x, scale, spare)))
-        thread.when(~is_exact, lambda: to(1, fixed_point.magnitude(x)))
+        [scale], left = common.load(0), is_left(common, x)
+        thread.when(~left, lambda: to(0, fixed_point.encode(x, scale, spare)))
+        thread.when(left, lambda: to(1, fixed_point.magnitude(x)))
 
     def add_rest(thread: Thread, scales: Any, address: Array, x: Array, to: Destination) -> None:
-        is_left = ~fixed_point.is_exact(x, scales[0].load(0)[0], exact_bits)
-        thread.when(
-            is_left, lambda: to(0, fixed_point.encode(x, scales[1].load(address)[0], spare))
-        )
+        def add() -> None:
+            to(0, fixed_point.encode(x, scales[1].load(address)[0], spare))
 
-    exact, largest = _pass("sum_exact", updates, common, [np.uint64, np.uint32], add_or_find)
-    [rest] = _pass("sum_integers", updates, (common, largest), [np.uint64], add_rest)
-    exact = jnp.where(exact == 0, 0, fixed_point.decode(exact, common, spare))
-    return exact + fixed_point.decode(rest, largest, spare)
+        thread.when(is_left(scales[0], x), add)
+
+    kinds = np.uint64, np.uint32
+    exact, largest, marks = _pass("sum_exact", updates, common, kinds, add_or_find, to_mark=is_left)
+    [rest] = _pass("sum_integers", updates, (common, largest), [np.uint64], add_rest, only=marks)
+    # The two parts may cancel, so neither is rounded to float32 on its own.
+    decode = functools.partial(fixed_point.decode, spare=spare, dtype=np.float64)
+    return (decode(exact, common) + decode(rest, largest)).astype(np.float32)
 
 
 def summed(
     updates: Array, indices: Array, resolve: Resolve, extents: Extents, dtype: np.dtype
 ) -> Array:
     """The table of sums, rounded once to `dtype`. Its shape is for the caller to set."""
-    flat = _Updates(updates, indices, resolve, extents)
-    if sums_by_slice(extents):
-        return _by_slice(flat, dtype)
     batch, outer, size, count, width = extents
-    is_costly = batch * outer * size * width > _CACHED_SUMS and updates.size >= _COMMON_SCALE_FROM
+    flat = functools.partial(_Updates, updates, indices, resolve, extents)
+    if sums_by_slice(extents):
+        return _by_slice(flat(width), dtype)
+    is_cached = stays_in_shared_memory(extents)
+    # The atomics of a row cost by the sectors of four sums that they touch. A row of 3 would often
+    # touch two, and one of 7 three.
+    stride = width + (width % 4 == 3 and not is_cached)
+    is_costly = not is_cached and updates.size >= _COMMON_SCALE_FROM
     method = _by_common_scale if is_costly else _by_own_scales
-    return method(flat, fixed_point.spare_bits(count)).astype(dtype)
+    table = method(flat(stride), fixed_point.spare_bits(count))
+    return table.reshape(batch, outer, size, stride)[..., :width].astype(dtype)
