@@ -20,6 +20,9 @@ Terms = TypeVar("Terms", Array, Pair)
 # Each result adds up to _BLOCK terms to the sum of the blocks before its own. A larger block means
 # more additions, and a smaller one more sums in memory. On a CPU, 4 and 16 were no faster.
 _BLOCK = 8
+# On a GPU, neighbouring results along the last axis share their loads, so a longer block pays. On
+# an H200, 32 took twice as long.
+_LINE_BLOCK = 16
 # So few terms stay in a cache. They take a method with more passes, which compiles sooner.
 _FEW = 2**14
 
@@ -75,12 +78,17 @@ def _by_doubling(terms: Pair, axis: int) -> Pair:
     return lax.while_loop(lambda state: state[0] < length, step, (jnp.int32(1), terms))[1]
 
 
-def running_sum(terms: Terms, axis: int, store: Callable[[Any], Any]) -> Terms:
+def running_sum(
+    terms: Terms, axis: int, store: Callable[[Any], Any], reverse: bool = False
+) -> Terms:
     """The running sum. It reads the terms twice, and needs memory only for the sums of blocks.
 
     The last step is elementwise, so it can fuse with what uses the result. `store` is applied to
     the terms and to the result, for a caller who would rather have them in memory.
     """
+    if reverse:
+        flipped = functools.partial(jax.tree.map, lambda x: lax.rev(x, (axis,)))
+        return flipped(running_sum(flipped(terms), axis, store))
     shape, length = _shape(terms), _shape(terms)[axis]
     if not _are_many(terms, axis):
         return _by_doubling(terms, axis) if isinstance(terms, Pair) else lax.cumsum(terms, axis)
@@ -92,13 +100,44 @@ def running_sum(terms: Terms, axis: int, store: Callable[[Any], Any]) -> Terms:
     count = -(-length // width)
     blocks = reshaped(store(_padded(terms, axis, 0, count * width - length)), count, width)
     columns = [_sliced(blocks, axis + 1, k, k + 1) for k in range(width)]
-    # Without the barriers, XLA may compute the sums of the blocks again for each use.
-    totals = lax.optimization_barrier(reshaped(functools.reduce(_add, columns), count))
-    before = lax.optimization_barrier(running_sum(_padded(totals, axis, 1, -1), axis, store))
     places = _places(blocks, axis + 1)
-    within = functools.reduce(_add, (_kept(places >= k, x) for k, x in enumerate(columns)))
-    sums = store(_add(reshaped(before, count, 1), within))
-    return _sliced(reshaped(sums, count * width), axis, 0, length)
+    sums = functools.reduce(_add, (_kept(places >= k, x) for k, x in enumerate(columns)))
+    if count > 1:  # Otherwise XLA would spend seconds on the running sum of a constant.
+        # Without the barriers, XLA may compute the sums of the blocks again for each use.
+        totals = lax.optimization_barrier(reshaped(functools.reduce(_add, columns), count))
+        before = lax.optimization_barrier(running_sum(_padded(totals, axis, 1, -1), axis, store))
+        sums = _add(reshaped(before, count, 1), sums)
+    return _sliced(reshaped(store(sums), count * width), axis, 0, length)
+
+
+def running_sum_on_gpu(terms: Array, axis: int, reverse: bool) -> Array:
+    """`running_sum` of float64 terms, in a form that is faster on a GPU along a long last axis.
+
+    It neither flips the terms nor leaves the sums in blocks. Either would keep XLA from seeing that
+    neighbouring results load the same terms.
+    """
+    *lines, length = terms.shape
+    if axis < len(lines) or not _are_many(terms, axis) or length < _LINE_BLOCK**2:
+        return running_sum(terms, axis, lambda x: x, reverse)
+    count = -(-length // _LINE_BLOCK)
+    padded = _padded(terms, axis, 0, count * _LINE_BLOCK - length)
+    blocks = padded.reshape(*lines, count, _LINE_BLOCK)
+
+    def spread(of_blocks: Array) -> Array:
+        return jnp.broadcast_to(of_blocks[..., None], blocks.shape).reshape(padded.shape)
+
+    totals = lax.optimization_barrier(blocks.sum(-1))
+    reached = lax.optimization_barrier(running_sum_on_gpu(totals, axis, reverse))
+    before = _padded(reached, axis, *((-1, 1) if reverse else (1, -1)))
+    places = lax.broadcasted_iota(np.uint32, padded.shape, axis) % _LINE_BLOCK
+    parts = [
+        jnp.where(places <= k if reverse else places >= k, spread(blocks[..., k]), 0)
+        for k in range(_LINE_BLOCK)
+    ]
+    sums = spread(before) + functools.reduce(jnp.add, parts[::-1] if reverse else parts)
+    if length % 4:  # A thread takes four results, which the slice would then shift across blocks.
+        sums = lax.optimization_barrier(sums)
+    return _sliced(sums, axis, 0, length)
 
 
 def total(terms: Pair, axis: int) -> Pair:

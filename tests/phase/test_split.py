@@ -214,6 +214,29 @@ def test_sums_along_any_axis_with_special_values(target, rng):
             np.testing.assert_allclose(value(result), expected, rtol=LIMIT, strict=True)
 
 
+@pytest.mark.parametrize(
+    "target", [*TARGETS.values(), GPUS["cuda-fast-float64"]], ids=[*TARGETS, "gpu"]
+)
+@pytest.mark.parametrize("shape", [(2, 2**18), (70, 301), (2**12, 5)])
+def test_running_sums_in_both_directions(target, shape, rng):
+    """The transpose runs backward. A NaN reaches only the sums that include it."""
+    x = rng.integers(-9, 10, shape).astype("f4")
+    x[1, shape[1] // 2] = np.nan
+
+    def sums(x):
+        forward, transpose = jax.vjp(lambda x: split(x).cumsum(1).astype("f4"), x)
+        return forward, *transpose(x), *jax.linear_transpose(transpose, x)((x,))
+
+    forward, backward = wide(x).cumsum(1), wide(x)[:, ::-1].cumsum(1)[:, ::-1]
+    np.testing.assert_array_equal(run(target, sums, x), [forward, backward, forward])
+
+
+def test_short_running_sums_leave_no_large_constant_to_fold():
+    """XLA would fold the running sum of a column of zeros, which takes seconds for many rows."""
+    lowered = jax.jit(lambda x: split(x).cumsum(1)).lower(jnp.zeros((2**15, 5)))
+    assert "reduce_window" not in lowered.as_text()
+
+
 @both_methods
 def test_sums_of_unnormalised_terms(target, rng):
     high, low = np.float32(rng.uniform(1, 2, (2, 9)))
@@ -253,15 +276,12 @@ def test_sums_on_a_mesh(kind, rng):
 
 def test_an_oscillator_stores_little_but_the_sums_of_its_blocks():
     f = jax.ShapeDtypeStruct((4, 2**18), np.float32)
-
-    def temporaries(target, function):
-        with tracing_settings(target):
-            compiled = trace_on_target(target, function, f).lower().compile()
-        return compiled.memory_analysis().temp_size_in_bytes / f.size
-
-    here = Target("cpu", x64=True, fast_float64=True, may_regroup=True)
-    assert temporaries(here, lambda f: phasor(split(f).cumsum(-1), 1e-4)) < 10
-    assert temporaries(GPUS["cuda-fast-float64"], lambda f: phasor(split(f).cumsum(-1), 1e-4)) < 3
+    target, limit = Target("cpu", x64=True, fast_float64=True, may_regroup=True), 10
+    if jax.default_backend() == "gpu":  # Only a GPU's own compiler shows what a GPU stores.
+        target, limit = GPUS["cuda-fast-float64"], 3
+    with tracing_settings(target):
+        traced = trace_on_target(target, lambda f: phasor(split(f).cumsum(-1), 1e-4), f)
+        assert traced.lower().compile().memory_analysis().temp_size_in_bytes < limit * f.size
 
 
 # Derivatives.

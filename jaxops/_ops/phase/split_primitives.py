@@ -112,11 +112,11 @@ split_arithmetic_p = define_elementwise(
 )
 
 
-# Sums over `axes`, or running sums along the one axis in it. The operands are the leaves of one
-# number, at one shape. A tangent has no low leaf.
+# Sums over `axes`, or running sums along the one axis in it. `running` is 0, or their direction: 1
+# or -1. The operands are the leaves of one number, at one shape. A tangent has no low leaf.
 
 
-def _plain_sum(*leaves: Array, axes: tuple[int, ...], running: bool) -> Array:
+def _plain_sum(*leaves: Array, axes: tuple[int, ...], running: int) -> Array:
     """A function with the type of the sum. It is the sum itself, unless that is a running one."""
     return _sum_of(leaves).astype(np.float32).sum(() if running else axes)
 
@@ -125,7 +125,7 @@ def _sum_result(*avals: ShapedArray, **params: Any) -> list:
     return jax.make_jaxpr(functools.partial(_plain_sum, **params))(*avals).out_avals * 2
 
 
-def _sum_xla(target: Target, *leaves: Array, axes: tuple[int, ...], running: bool) -> pairs.Pair:
+def _sum_xla(target: Target, *leaves: Array, axes: tuple[int, ...], running: int) -> pairs.Pair:
     high, low = leaves if len(leaves) == 2 else (*leaves, jnp.zeros_like(*leaves))
     # On a CPU, an oscillator and its gradient took over four times as long if `phasor` was fused
     # with either end of the running sum.
@@ -135,11 +135,16 @@ def _sum_xla(target: Target, *leaves: Array, axes: tuple[int, ...], running: boo
         high = lax.optimization_barrier(high)
     if target.fast_float64:
         terms = target.pin(pairs.to_float64(high, low))
-        sums = pair_sums.running_sum(terms, axes[0], store) if running else terms.sum(axes)
+        if not running:
+            sums = terms.sum(axes)
+        elif target.platform == "cpu":
+            sums = pair_sums.running_sum(terms, axes[0], store, running < 0)
+        else:
+            sums = pair_sums.running_sum_on_gpu(terms, axes[0], running < 0)
         return pairs.from_float64(target.pin(sums))
     pair = pairs.normalised(high, low)
     if running:
-        return pair_sums.running_sum(pair, axes[0], store)
+        return pair_sums.running_sum(pair, axes[0], store, running < 0)
     pair = functools.reduce(pair_sums.total, axes, pair)
     return pairs.Pair(*(lax.squeeze(x, axes) for x in pair))
 
@@ -154,19 +159,19 @@ def _sum_taylor(primitive: Primitive, leaves: Any, series: Any, **params: Any) -
     return primitive.bind(*leaves, **params), [terms, list(map(jnp.zeros_like, terms))]
 
 
-def _sum_transpose(cotangents: Any, *leaves: Any, axes: tuple[int, ...], running: bool) -> list:
+def _sum_transpose(cotangents: Any, *leaves: Any, axes: tuple[int, ...], running: int) -> list:
     cotangent = cotangents[0]
     if is_zero(cotangent):
         return [None] * len(leaves)
     if running:
-        sums, _ = split_sum_p.bind(lax.rev(cotangent, axes), axes=axes, running=True)
-        return _to_each_leaf(lax.rev(sums, axes), leaves)
+        sums, _ = split_sum_p.bind(cotangent, axes=axes, running=-running)
+        return _to_each_leaf(sums, leaves)
     like = next(x.aval for x in leaves if ad.is_undefined_primal(x))
     return _to_each_leaf(broadcast_like(lax.expand_dims(cotangent, axes), like), leaves)
 
 
 def _sum_batch(
-    primitive: Primitive, leaves: Any, dims: Any, *, axes: tuple[int, ...], running: bool
+    primitive: Primitive, leaves: Any, dims: Any, *, axes: tuple[int, ...], running: int
 ) -> tuple:
     moved = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(leaves, dims)]
     like = jax.typeof(max(moved, key=jnp.ndim))
