@@ -20,6 +20,15 @@ def from_bits(word: Array) -> Array:
     return lax.bitcast_convert_type(word, np.dtype(f"f{word.dtype.itemsize}"))
 
 
+def low_word(word: Array) -> Array:
+    """The low half of a uint64, which must not be the unchanged `bits` of a float64.
+
+    If XLA stores the half of such a word, the assembler of CUDA 13.0 and older converts the float
+    by value instead. Any integer operation in between prevents that.
+    """
+    return word.astype(np.uint32)
+
+
 def signed(word: Array) -> Array:
     """The same bits as a signed integer."""
     # A conversion, since Mosaic GPU drops a bitcast that only changes signedness.
