@@ -44,6 +44,6 @@ def transform(x):
     ids=["polar", "phasor", "phasor_sum", "phasor_sum-many-dimensions"],
 )
 def test_no_route_takes_half_of_a_float_directly(function, width):
-    """`low_word` says why. A wrong result would show only where XLA happens to end a fusion."""
+    """`bits` says why. A wrong result would show only where XLA happens to end a fusion."""
     traced = trace_on_target(GPUS["cuda-fast-float64"], function, np.ones((2**14, width), "f4"))
     assert not list(cut_floats(traced.jaxpr.jaxpr))

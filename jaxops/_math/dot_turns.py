@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jaxops._math.constants import PI, horner
 from jaxops._math.turns import Number, decompose, fraction, total, word_width
-from jaxops._math.words import Multiply, bits, low_word, signed
+from jaxops._math.words import Multiply, bits, signed
 
 Parts = Sequence[Array]
 """Arrays of one shape that add up to the points, or to the frequencies."""
@@ -62,11 +62,12 @@ def _turns_in_float64(x: Any, freq: Any) -> Array:
     whole = _whole_bits(len(x))
     offset: Any = np.float64(1.5 * 2**whole)
     if _is_many(x, 8):
-        # The shift below may be 0, and `low_word` then needs the negation.
+        # Beyond 64 dimensions the shift below is 0, and `bits` asks for some other change. The
+        # offset's low half is 0, so the two negations cancel there.
         word = -bits(offset - jnp.einsum("k...,k...->...", x, freq))
     else:
         word = bits(functools.reduce(operator.add, map(operator.mul, x, freq), offset))
-    return signed(low_word(word << (whole - 20)))
+    return signed((word << (whole - 20)).astype(np.uint32))
 
 
 def _turns_in_integers(multiply: Multiply, most: int, x: Any, freq: Any) -> Array:

@@ -135,7 +135,9 @@ def running_sum_on_gpu(terms: Array, axis: int, reverse: bool) -> Array:
         for k in range(_LINE_BLOCK)
     ]
     sums = spread(before) + functools.reduce(jnp.add, parts[::-1] if reverse else parts)
-    if length % 4:  # A thread takes four results, which the slice would then shift across blocks.
+    # A thread computes four neighbouring results. Fused with this slice, those would straddle
+    # blocks and share no loads, which is slower than storing the sums.
+    if length % 4:
         sums = lax.optimization_barrier(sums)
     return _sliced(sums, axis, 0, length)
 

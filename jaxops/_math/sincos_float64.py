@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxops._math.constants import PI, horner, pieces
 from jaxops._math.pins import Pin, pinned
 from jaxops._math.sincos import COS, turn
-from jaxops._math.words import bits, from_bits, low_word
+from jaxops._math.words import bits, from_bits
 
 
 def _turns_in_a_radian(exponent: int, widths: Sequence[int]) -> list[float]:
@@ -58,7 +58,7 @@ def _evaluate(
     """sin and cos of `x`, whose size is the quarters that `rounded` counts, and `turns` more."""
     square = turns * turns
     sin, cos = turns * horner(square, sin_terms), horner(square, _COS)
-    quadrant = low_word(bits(rounded) << 30)
+    quadrant = (bits(rounded) << 30).astype(np.uint32)
     return turn(sin.astype(np.float32), cos.astype(np.float32), quadrant, bits(x))
 
 

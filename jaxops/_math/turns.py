@@ -88,7 +88,8 @@ def _fraction_in_float64(x: Sequence[Array], y: Sequence[Array]) -> Array:
     """The first 32 binary places of ``sum(x) * sum(y)``."""
     products = (a * b for a, b in itertools.product(_short_parts(x), _short_parts(y)))
     fractions = (pinned(p - lax.round(p, lax.RoundingMethod.TO_NEAREST_EVEN)) for p in products)
-    # This offset fixes the exponent of the sum, so the places are the low half of its bits.
+    # This offset fixes the exponent of the sum, so the places are the low half of its bits. Only
+    # a CPU may take them so directly; see `bits`.
     return bits(functools.reduce(operator.add, fractions) + 1.5 * 2**20).astype(np.uint32)
 
 

@@ -11,22 +11,17 @@ Multiply = Callable[[Array, Any, Any], tuple[Array, Array]]
 
 
 def bits(x: Array) -> Array:
-    """The bits of a float, as an unsigned integer."""
+    """The bits of a float, as an unsigned integer.
+
+    Code for a GPU must change the bits of a float64, as by a shift other than 0, before it takes
+    their low half. Up to CUDA 13.0, ptxas converts the float by value if that half is stored.
+    """
     return lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))
 
 
 def from_bits(word: Array) -> Array:
     """The float that has these bits."""
     return lax.bitcast_convert_type(word, np.dtype(f"f{word.dtype.itemsize}"))
-
-
-def low_word(word: Array) -> Array:
-    """The low half of a uint64, which must not be the unchanged `bits` of a float64.
-
-    If XLA stores the half of such a word, the assembler of CUDA 13.0 and older converts the float
-    by value instead. Any integer operation in between prevents that.
-    """
-    return word.astype(np.uint32)
 
 
 def signed(word: Array) -> Array:

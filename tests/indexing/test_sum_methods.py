@@ -33,6 +33,7 @@ from jaxops import (
 )
 from jaxops._kernels.gpu import integer_sums, sort
 from jaxops._kernels.gpu.threads.program import LANES
+from jaxops._math.indexing import Extents
 from jaxops._ops.indexing.routes import gpu_sums
 from jaxops._ops.indexing.routes.xla_sums import NARROW
 
@@ -223,6 +224,7 @@ def test_integer_sums_in_two_passes(size, width, dtype, common_scale, rng, patch
     patch(integer_sums, "_CACHED_SUMS", 64)
     patch(integer_sums, "_COMMON_SCALE_FROM", 0 if common_scale else 2**31)
     data, ids = with_hard_rows(rng, 9000, size, width, dtype)
+    assert gpu_sums.takes_integer_sums(data.dtype, Extents(1, 1, size, len(ids), width))
     function = jax.jit(lambda x: segment_sum(x, ids, size, implementation="pallas"))
     finite = np.where(np.isfinite(widen(data)), data, 0).astype(data.dtype)
     for x in data, finite, np.where(ids[:, None] == 2, 0, finite).astype(data.dtype):
@@ -251,6 +253,14 @@ def test_the_second_pass_finds_each_update_that_the_first_left(width, rng):
     for first in 8, 0, np.nan, 3e38:
         data[0].flat[:4], ids[0, :4] = first, -1
         assert_rounded_once(function(data, ids), [reduced(*x, size) for x in zip(data, ids)])
+
+
+@pytest.mark.usefixtures("common_scale")
+@pytest.mark.parametrize("dtype", [jax.numpy.float32, jax.numpy.bfloat16])
+def test_a_term_keeps_its_last_bit_at_any_distance_below_the_common_scale(dtype):
+    data, ids = np.zeros(400, dtype), np.arange(400, dtype="i4")
+    data[:100] = (1 + float(jax.numpy.finfo(dtype).eps)) * 2.0 ** -np.arange(100)
+    np.testing.assert_array_equal(PALLAS(segment_sum, data, ids, num_segments=400), data)
 
 
 @pytest.mark.usefixtures("common_scale")

@@ -23,6 +23,8 @@ from ulp import wide
 LIMIT = 2.0**-44
 TARGETS = {"here": None, "pairs": Target("tpu")}
 both_methods = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+SUMS = TARGETS | {"gpu": GPUS["cuda-fast-float64"]}
+every_sum = pytest.mark.parametrize("target", SUMS.values(), ids=SUMS)
 OPERATORS = operator.add, operator.sub, operator.mul, operator.truediv
 
 
@@ -182,7 +184,7 @@ def on_a_grid(x):
     return np.round(x * 2**47) / 2**47
 
 
-@both_methods
+@every_sum
 def test_long_sums_do_not_drift(target, rng):
     """Equal terms are the worst for a sum in order, since their errors do not cancel."""
     length = 2**17 + 3
@@ -196,7 +198,7 @@ def test_long_sums_do_not_drift(target, rng):
     assert np.max(errors) <= LIMIT
 
 
-@both_methods
+@every_sum
 def test_sums_along_any_axis_with_special_values(target, rng):
     """An infinity or a NaN reaches only the sums that come after it."""
     terms = on_a_grid(rng.uniform(1, 2, (3, 21, 300)))
@@ -214,9 +216,7 @@ def test_sums_along_any_axis_with_special_values(target, rng):
             np.testing.assert_allclose(value(result), expected, rtol=LIMIT, strict=True)
 
 
-@pytest.mark.parametrize(
-    "target", [*TARGETS.values(), GPUS["cuda-fast-float64"]], ids=[*TARGETS, "gpu"]
-)
+@every_sum
 @pytest.mark.parametrize("shape", [(2, 2**18), (70, 301), (2**12, 5)])
 def test_running_sums_in_both_directions(target, shape, rng):
     """The transpose runs backward. A NaN reaches only the sums that include it."""

@@ -41,7 +41,7 @@ _IN_FLIGHT = 4
 _COMMON_SCALE_FROM = 2**21
 """With fewer updates, the common scale costs more than the atomics that it saves."""
 _SAMPLE = 64, 256
-"""The common scale is the largest in so many evenly spread stretches of so many updates."""
+"""The sample for the common scale: how many evenly spread stretches, and the updates in each."""
 
 Update = Callable[[Array, Array, Array, Array], Array | None]
 """``update(slice, place, is_kept, value)`` takes one element, bound for that place in a slice.
@@ -121,8 +121,8 @@ class _Updates:
     ) -> Array:
         """Shares `count` vectors from `first` out over the block, and gives this thread's marks.
 
-        A mark is a bit of a word, and stands for every 32nd step of the thread. With the marks of
-        an earlier pass as `only`, the thread skips the steps that have none.
+        Bit ``i % 32`` of the marks is set if the thread's step ``i`` marked an element. With the
+        marks of an earlier pass as `only`, the thread skips the steps whose bit is clear.
         """
 
         def take(i: Array) -> list[Array]:
@@ -331,7 +331,7 @@ def _by_own_scales(updates: _Updates, spare: int) -> Array:
 
 
 def _sampled_scale(values: Array) -> Array:
-    """A finite scale at which most updates are exact. A poor one costs time, but no accuracy."""
+    """A finite scale at which most updates are exact. Any scale keeps the bound on the error."""
     stretches = min(_SAMPLE[0], values.size)
     lines = values.reshape(-1)[: values.size // stretches * stretches].reshape(stretches, -1)
     sample = lines[:, : _SAMPLE[1]].astype(np.float32)
@@ -377,8 +377,8 @@ def summed(
     if sums_by_slice(extents):
         return _by_slice(flat(width), dtype)
     is_cached = stays_in_shared_memory(extents)
-    # The atomics of a row cost by the sectors of four sums that they touch. A row of 3 would often
-    # touch two, and one of 7 three.
+    # A row's atomics cost by the 32-byte sectors of memory that they touch, and a sector holds four
+    # sums. One sum of padding keeps a row of 3 in one sector, and a row of 7 in two.
     stride = width + (width % 4 == 3 and not is_cached)
     is_costly = not is_cached and updates.size >= _COMMON_SCALE_FROM
     method = _by_common_scale if is_costly else _by_own_scales

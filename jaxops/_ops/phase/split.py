@@ -146,7 +146,7 @@ class Split:
         """The sum over an axis, several or all, within ``2**-44`` of the sum of the magnitudes."""
         pair = _uniform("Split.sum", self)
         axes = _axes("Split.sum", range(pair.ndim) if axis is None else axis, pair.ndim)
-        sums = _summed(pair, axes, False)
+        sums = _summed(pair, axes, running=0)
         return jax.tree.map(lambda x: lax.expand_dims(x, axes), sums) if keepdims else sums
 
     def cumsum(self, axis: int | None = None) -> "Split":
@@ -163,7 +163,7 @@ class Split:
         pair = _uniform("Split.cumsum", self)
         if axis is None:
             pair, axis = pair.reshape(-1), 0
-        return _summed(pair, _axes("Split.cumsum", [axis], pair.ndim), True)
+        return _summed(pair, _axes("Split.cumsum", [axis], pair.ndim), running=1)
 
 
 def split(a: ArrayLike | Split) -> Split:
@@ -278,5 +278,5 @@ def _binary(symbol: str, a: Array | Split, b: Array | Split) -> Split:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
-def _summed(pair: Split, axes: tuple[int, ...], running: bool) -> Split:
+def _summed(pair: Split, axes: tuple[int, ...], running: int) -> Split:
     return Split(*bind(split_sum_p, pair.high, pair.low, axes=axes, running=running))

@@ -20,9 +20,10 @@ LARGE_EXTREME = 2**22
 every term, and took 35 times as long with equal indices. Below, the kernels' launches cost more."""
 _NARROW_IN_SHARED_MEMORY = 32
 """`NARROW`, for a table whose atomics stay in shared memory."""
-_NARROW_IN_CACHE = 8
-"""`NARROW`, for a table of up to `_SUMS_IN_CACHE` sums that has several indices to each row."""
-_SUMS_IN_CACHE = 2**22
+_NARROW_IN_L2 = 8
+"""`NARROW`, for a table of up to `_SUMS_IN_L2` sums that has several indices to each row."""
+_SUMS_IN_L2 = 2**22
+"""They take 32 MiB, which the L2 cache of an A100 or H200 holds."""
 
 
 def obstacle(dtype: np.dtype, entries: int) -> str | None:
@@ -72,8 +73,8 @@ def takes_integer_sums(dtype: np.dtype, extents: Extents, in_place: bool = False
     if integer_sums.sums_by_slice(extents):
         return extents.width <= _NARROW_IN_SHARED_MEMORY
     batch, outer, size, count, width = extents
-    if batch * outer * size * width <= _SUMS_IN_CACHE and 4 * size <= count:
-        return width <= _NARROW_IN_CACHE
+    if batch * outer * size * width <= _SUMS_IN_L2 and 4 * size <= count:
+        return width <= _NARROW_IN_L2
     return dense and width <= NARROW
 
 
