@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before JAX starts a back end. Several test processes may share one GPU.
@@ -22,6 +23,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would also scan every imported one."""
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 20)
 
 
 @pytest.fixture

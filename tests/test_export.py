@@ -38,15 +38,22 @@ def symbolic_specs(case, args):
     ]
 
 
-@over(OPS)
-def test_symbolic_export_runs_without_jaxops(case, rng, tmp_path):
-    calls, expected = zip(*(problem(case, rng, (rows, 2)) for rows in (1, 19)))
-    specs = symbolic_specs(case, calls[0][1:])
-    exported = export.export(jax.jit(case), platforms=PLATFORMS)(*specs)
-    job = [(bytes(exported.serialize(vjp_order=1)), calls)]
-    (tmp_path / "exported.pickle").write_bytes(pickle.dumps(job))
+@pytest.mark.parametrize("first", range(4))
+def test_symbolic_export_runs_without_jaxops(first, rng, tmp_path):
+    """Several ops share each process, since starting one takes seconds."""
+    jobs, expectations = [], []
+    for case in OPS[first::4]:
+        calls, expected = zip(*(problem(case, rng, (rows, 2)) for rows in (1, 19)))
+        specs = symbolic_specs(case, calls[0][1:])
+        exported = export.export(jax.jit(case), platforms=PLATFORMS)(*specs)
+        jobs.append((bytes(exported.serialize(vjp_order=1)), calls))
+        expectations += [(case.name, one) for one in expected]
+    (tmp_path / "exported.pickle").write_bytes(pickle.dumps(jobs))
     run_python(RUN_EXPORTED, tmp_path, with_jaxops=False)
-    assert_close(pickle.loads((tmp_path / "results.pickle").read_bytes()), expected)
+    results = pickle.loads((tmp_path / "results.pickle").read_bytes())
+    for result, (name, expected) in zip(results, expectations, strict=True):
+        print(name)  # pytest shows this if the comparison fails.
+        assert_close(result, expected)
 
 
 @over(OPS)
