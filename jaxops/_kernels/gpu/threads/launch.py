@@ -74,9 +74,9 @@ mlir.register_lowering(_launch_p, mlir.lower_fun(_interpret), "cpu")
 
 def launch(program: Program, *operands: Array) -> list[Array]:
     """The program's results. Only a lowering rule may call this."""
-    # XLA merges a slice of an operand or of a result into a kernel's call, and then forgets that a
-    # result starts as an operand. The barriers keep slices away from such a kernel.
-    apart = lax.optimization_barrier if program.in_place else list
+    # XLA would merge a slice of an operand or of a result into the call, as an offset. Mosaic then
+    # refuses the unaligned address, and XLA forgets which results start as operands.
+    apart = lax.optimization_barrier
     results = apart(_launch_p.bind(*apart([x.reshape(-1) for x in operands]), program=program))
     return [x.reshape(result.shape) for x, result in zip(results, program.results)]
 
