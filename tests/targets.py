@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal, jaxprs_in_params, subjaxprs
 
-from jaxops._core.lowering import compute, tracing_settings
+from jaxops._core.lowering import compute
 from jaxops._core.primitive import ROUTES
+from jaxops._core.settings import tracing_settings
 from jaxops._core.target import Target
 
 # A module with symbolic shapes, or for several platforms, has no x64.

@@ -1,10 +1,9 @@
 """Lowering: which of a primitive's routes it takes on its target."""
 
-import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from jax.sharding import AbstractMesh
 
 from jaxops._core.errors import check_option
 from jaxops._core.partitioner import Labels, Shards, can_call_back, lower_by_shard
+from jaxops._core.settings import tracing_settings
 from jaxops._core.target import Target, abstract_device, is_static, sharing_devices, target_of
 
 KERNEL_SCOPE = "jaxops_pallas"
@@ -117,19 +117,6 @@ def compute(
         return routes.xla(target, *operands, **params)
     with jax.named_scope(KERNEL_SCOPE):
         return kernel.run(target, *operands, **params)
-
-
-@contextlib.contextmanager
-def tracing_settings(target: Target) -> Iterator[None]:
-    """Shields the routes from the caller's settings."""
-    with (
-        jax.enable_x64(target.x64 or jax.enable_x64.value),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        # Pallas's caches keep its own traces alive, which JAX would report as a leak.
-        jax.check_tracer_leaks(False),
-    ):
-        yield
 
 
 def _checked(op: str, function: Callable[..., Any], avals: Any, *operands: jax.Array) -> Any:

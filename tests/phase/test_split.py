@@ -13,7 +13,7 @@ from jax import P, export
 from jax.sharding import AxisType
 
 from jaxops import Split, phasor, split
-from jaxops._core.lowering import tracing_settings
+from jaxops._core.settings import tracing_settings
 from jaxops._core.target import Target
 from jaxops._math import pairs
 from meshes import collectives, cpu_mesh, place
