@@ -17,13 +17,14 @@ from jaxops._core.partitioner import Labels, Shards, can_call_back, lower_by_sha
 from jaxops._core.settings import tracing_settings
 from jaxops._core.target import Target, abstract_device, is_static, sharing_devices, target_of
 
-KERNEL_SCOPE = "jaxops_pallas"
-"""The name scope of every kernel, in profiles and in lowered text."""
+KERNEL_SCOPES = {"pallas": "jaxops_pallas", "llvm": "jaxops_llvm"}
+"""For each route that is a kernel, its name scope in profiles and in lowered text."""
+IMPLEMENTATIONS = ("auto", "xla", *KERNEL_SCOPES)
 
 
 def check_implementation(op: str, implementation: object) -> None:
     """Raises ValueError unless `implementation` names a route."""
-    check_option(op, "implementation", implementation, ("auto", "xla", "pallas"))
+    check_option(op, "implementation", implementation, IMPLEMENTATIONS)
 
 
 def never(*operands: Any, **params: Any) -> bool:
@@ -32,7 +33,7 @@ def never(*operands: Any, **params: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A Pallas route. Each function takes the primitive's operands and parameters.
+    """A kernel's route. Each function takes the primitive's operands and parameters.
 
     `run` and `preferred` take a `Target` before those.
 
@@ -40,11 +41,14 @@ class Kernel:
         run: computes the result, from operands that are static in shape and not empty.
         obstacle: the reason why the kernel cannot serve these operands, or None.
         preferred: whether "auto" takes it. Only a measurement justifies True.
+        prepare: readies this process to run such a kernel that it has not lowered itself, and gives
+            what the kernel's code depends on besides the target.
     """
 
     run: Callable[..., Any]
     obstacle: Callable[..., str | None]
     preferred: Callable[..., bool] = never
+    prepare: Callable[[], object] = tuple
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Routes:
         xla: ``xla(target, *operands, **params)``, in lax ops.
         per_shard: ``per_shard(local, avals_in, avals_out, **params)`` gives the `Shards` that run
             `local` on each shard of an explicit mesh, or None if the op is not local to a shard.
-        kernels: by back end, "gpu" or "tpu".
+        kernels: by back end, "cpu", "gpu" or "tpu".
         labels: ``labels(avals_in, avals_out, **params)``. With them, `per_shard` also serves where
             the compiler chooses the shardings, and must then accept any.
         splits_well: ``splits_well(target, *operands, **params)`` says that the compiler's own split
@@ -86,24 +90,36 @@ def _kernel_obstacle(
     return kernel.obstacle(*operands, **params)
 
 
+def _kernel_route(target: Target, implementation: str) -> str:
+    """The kind of kernel that a request other than "xla" is about."""
+    if implementation != "auto":
+        return implementation
+    return "llvm" if target.platform == "cpu" else "pallas"
+
+
+def _kernel_of(routes: Routes, target: Target, implementation: str) -> Kernel | None:
+    """On a CPU, "pallas" is the GPU's kernel in an interpreter."""
+    if _kernel_route(target, implementation) == "llvm":
+        return routes.kernels.get("cpu") if target.platform == "cpu" else None
+    return routes.kernels.get("tpu" if target.platform == "tpu" else "gpu")
+
+
 def _chosen_kernel(
     routes: Routes, target: Target, *operands: Any, implementation: str = "xla", **params: Any
 ) -> Kernel | None:
     """The kernel that `implementation` asks for, or None for the XLA route."""
     if implementation == "xla" or any(x.size == 0 for x in operands):
         return None  # With an empty operand there is nothing for a kernel to compute.
-    kernel = routes.kernels.get("tpu" if target.platform == "tpu" else "gpu")
+    kernel = _kernel_of(routes, target, implementation)
     obstacle = _kernel_obstacle(kernel, target, *operands, **params)
     if kernel is None or obstacle:
         if implementation == "auto":
             return None
         raise ValueError(
-            f"{params.get('op', routes.op)}: implementation='pallas' cannot serve this call: "
-            f"{obstacle}. 'auto' and 'xla' can."
+            f"{params.get('op', routes.op)}: implementation={implementation!r} cannot serve this "
+            f"call: {obstacle}. 'auto' and 'xla' can."
         )
-    if implementation == "auto" and not (
-        target.platform == "cuda" and kernel.preferred(target, *operands, **params)
-    ):
+    if implementation == "auto" and not kernel.preferred(target, *operands, **params):
         return None
     return kernel
 
@@ -115,7 +131,7 @@ def compute(
     kernel = _chosen_kernel(routes, target, *operands, implementation=implementation, **params)
     if kernel is None:
         return routes.xla(target, *operands, **params)
-    with jax.named_scope(KERNEL_SCOPE):
+    with jax.named_scope(KERNEL_SCOPES[_kernel_route(target, implementation)]):
         return kernel.run(target, *operands, **params)
 
 
@@ -179,8 +195,8 @@ def _gains_by_shard(
     if _chosen_kernel(
         routes, dataclasses.replace(target, partitioned=False), *ctx.avals_in, **params
     ):
-        # A CPU runs kernels in a host callback, and it would then be too late to add one.
-        return target.platform != "cpu"
+        # The interpreter runs in a host callback, and it would then be too late to add one.
+        return (target.platform, params["implementation"]) != ("cpu", "pallas")
     if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
         return True  # In a partly manual `shard_map`, XLA aborts on some shardings of a scatter.
     return not routes.splits_well(target, *ctx.avals_in, **params)
@@ -206,6 +222,10 @@ def lower(
         rule = _rule(routes.op, target, mesh, functools.partial(_mapped, shards, mesh))
         results = rule(ctx, *args)
     elif routes.labels and _gains_by_shard(routes, ctx, target, **params):
+        # If the persistent cache has the program, no shard's kernel is ever lowered.
+        implementation = params.get("implementation", "xla")
+        kernel = implementation != "xla" and _kernel_of(routes, target, implementation)
+        machine = kernel and kernel.prepare()
         results = lower_by_shard(
             ctx,
             args,
@@ -214,7 +234,7 @@ def lower(
             shards=per_shard,
             whole=whole,
             rule_of=plain,
-            description=repr((ctx.primitive, target, sorted(params.items()))),
+            description=repr((ctx.primitive, target, machine, sorted(params.items()))),
         )
     else:  # The compiler splits the route, guided by the results' shardings.
         results = plain(whole)(ctx, *args)

@@ -18,7 +18,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from jaxops._core.lowering import check_implementation
 
-Implementation = Literal["auto", "xla", "pallas"]
+Implementation = Literal["auto", "xla", "pallas", "llvm"]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import export
@@ -14,6 +14,32 @@ from jaxops._math.pins import Pin, pinned, unpinned
 from jaxops._math.words import Multiply, multiply_by_half_words, multiply_wide
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+class Processor(NamedTuple):
+    """A model of CPU, in LLVM's terms. `features` is a list such as "+avx2,+fma,-avx512f"."""
+
+    triple: str
+    name: str
+    features: str = ""
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.is_arm or self.has("f16c")
+
+    @property
+    def register_bytes(self) -> int:
+        """The size of all its vector registers together."""
+        if self.has("avx512f"):
+            return 32 * 64
+        return 16 * 32 if self.is_arm or self.has("avx") else 16 * 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +54,8 @@ class Target:
         alone: whether the caller has said that the op has no neighbours to fuse with.
         obstacle: the reason why no kernel can run here, or None.
         may_regroup: whether the code may be compiled with fast math, as any code for a CPU may.
+        processor: what the CPU's kernels are compiled for. By default it is this machine's.
+        checks_bounds: whether those kernels check every access, as they do in tests.
     """
 
     platform: str
@@ -37,6 +65,8 @@ class Target:
     alone: bool = False
     obstacle: str | None = None
     may_regroup: bool = False
+    processor: Processor | None = None
+    checks_bounds: bool = False
 
     @property
     def pin(self) -> Pin:

@@ -48,7 +48,7 @@ def exp(
             traced, and is then clamped to ``[0, x.size]``. What lies in the unused part of `x` or
             `dst` never reaches a gradient.
         dst: the source of the other elements, with the result's shape and dtype; `x` by default.
-        implementation: "auto", "xla" or "pallas".
+        implementation: "auto", "xla", "pallas" or "llvm".
 
     Examples:
         >>> exp(jnp.arange(4, dtype=jnp.float16))

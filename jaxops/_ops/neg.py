@@ -23,7 +23,7 @@ def neg(x: ArrayLike, *, implementation: Implementation = "auto") -> Call[Array]
 
     Args:
         x: floats, complex numbers or integers.
-        implementation: "auto", "xla" or "pallas". The gradient takes the same route.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
 
     Examples:
         >>> neg(jnp.array([0.0, 1.5]))

@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 
+from jaxops._core.lowering import IMPLEMENTATIONS
 from jaxops.bench import (
     accuracy,
     elementwise_cases,
@@ -52,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--implementation",
         action="append",
-        choices=["auto", "xla", "pallas"],
+        choices=IMPLEMENTATIONS,
         help="the route, which may be given more than once; default: auto",
     )
     mode = parser.add_mutually_exclusive_group().add_argument

@@ -91,7 +91,7 @@ def gather(
         deterministic: False lets the gradient use atomics and running sums where they are faster.
         out_sharding: the result's sharding on an explicit mesh. It is needed if `axis` is sharded,
             or if `x` and `indices` are sharded over the same mesh axis.
-        implementation: "auto", "xla" or "pallas". The gradient takes the same route.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
 
     Returns:
         `x`'s shape with `axis` replaced by the shape of `indices`.

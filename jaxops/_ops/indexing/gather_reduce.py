@@ -83,7 +83,7 @@ def gather_reduce(
             counts as float32. Sums run in float32 or wider, and are rounded once.
         deterministic: False allows atomics and running sums, which drift, where they are faster.
         out_sharding: the result's sharding on an explicit mesh.
-        implementation: "auto", "xla" or "pallas". The gradient takes the same route.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
 
     Returns:
         A row for each group.

@@ -112,7 +112,7 @@ def segment_sum(
         unique_indices: a promise, in the same way, that no segment has two elements.
         deterministic: False allows atomics and running sums, which drift, where they are faster.
         out_sharding: the result's sharding on an explicit mesh.
-        implementation: "auto", "xla" or "pallas". The gradient takes the same route.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
 
     Examples:
         >>> segment_sum(jnp.array([1, 10, 100, 1000]), [0, -1, 1, 0])

@@ -52,7 +52,7 @@ def phasor_sum(
             share each sine and cosine.
         x: the ``[N, D]`` or ``[N]`` points, in any form that `phasor` takes.
         freq: the ``[M, D]`` or ``[M]`` frequencies, in cycles for each unit of `x`, likewise.
-        implementation: "auto", "xla" or "pallas". The gradient takes the same route.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
 
     Returns:
         The ``[..., M]`` sums: complex64, or complex128 if JAX would promote an operand to that.

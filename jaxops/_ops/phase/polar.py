@@ -44,7 +44,7 @@ def polar(
     Args:
         abs: the magnitude: real, of any sign.
         angle: the angle in radians: real, of any size. It broadcasts with `abs`.
-        implementation: "auto", "xla" or "pallas". The gradient takes the same route.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
 
     Returns:
         complex128 for float64 operands, and otherwise complex64, computed in float32.

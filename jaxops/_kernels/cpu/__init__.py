@@ -1,0 +1,1 @@
+"""The native kernels of the CPU. `tasks` compiles and runs them."""

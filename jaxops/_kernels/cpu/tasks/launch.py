@@ -1,0 +1,91 @@
+"""Launches a CPU kernel, as a custom call."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jaxops._core.target import Processor, Target
+from jaxops._kernels.cpu.tasks.program import Buffer, Phase
+
+Kernel = Callable[..., Sequence[Phase]]
+"""``kernel(processor, *options, operands, *results)``, with a `Buffer` in place of each array."""
+
+
+class _Launch(NamedTuple):
+    """All that decides a kernel's code. `types` are those of the operands and the results."""
+
+    kernel: Kernel
+    options: tuple
+    processor: Processor | None
+    checks_bounds: bool
+    tree: Any
+    types: tuple[ShapedArray, ...]
+    in_place: tuple[tuple[int, int], ...]
+
+
+def _buffer(address: Array, like: ShapedArray, faults: Buffer | None) -> Buffer:
+    if like.dtype.kind == "c":
+        *leading, last = like.shape or (1,)
+        return Buffer(address, (*leading, 2 * last), np.finfo(like.dtype).dtype, faults)
+    return Buffer(address, like.shape, np.dtype("u1") if like.dtype == bool else like.dtype, faults)
+
+
+def prepare() -> Processor:
+    """Lets this process run programs that have CPU kernels, and names the machine's processor."""
+    from jaxops._kernels.cpu.tasks import compiler, runtime
+
+    runtime.register()
+    return compiler.host()
+
+
+@functools.lru_cache(maxsize=1024)
+def _attribute(launch: _Launch) -> bytes:
+    from jaxops._kernels.cpu.tasks import runtime
+
+    host = prepare()
+    processor, count = launch.processor or host, launch.tree.num_leaves
+
+    def plan(faults: Buffer, *addresses: Array) -> Sequence[Phase]:
+        counter = faults if launch.checks_bounds else None
+        buffers = [_buffer(*array, counter) for array in zip(addresses, launch.types)]
+        operands, results = buffers[:count], buffers[count + len(launch.in_place) :]
+        return launch.kernel(processor, *launch.options, launch.tree.unflatten(operands), *results)
+
+    return runtime.attribute_of(processor, plan, len(launch.types))
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, launch: _Launch) -> Any:
+    from jaxops._kernels.cpu.tasks.runtime import TARGET
+
+    rule = jax.ffi.ffi_lowering(TARGET, operand_output_aliases=dict(launch.in_place))
+    return rule(ctx, *args, kernel=_attribute(launch))
+
+
+_launch_p = Primitive("cpu_kernel")
+_launch_p.multiple_results = True
+_launch_p.def_abstract_eval(lambda *operands, launch: list(launch.types[len(operands) :]))
+mlir.register_lowering(_launch_p, _lower, "cpu")
+
+
+def launch(
+    target: Target, kernel: Kernel, operands: Any, results: Sequence[Any], *options: Hashable
+) -> list[Array]:
+    """The kernel's results. Only a lowering rule may call this.
+
+    `operands` is any pytree. A result is given by its type, or as an array to change in place.
+    Scratch memory is a result that the caller ignores.
+    """
+    arrays, tree = jax.tree.flatten(operands)
+    kept = [i for i, x in enumerate(results) if not isinstance(x, jax.ShapeDtypeStruct)]
+    in_place = tuple((len(arrays) + k, result) for k, result in enumerate(kept))
+    inputs = [*arrays, *(results[i] for i in kept)]
+    types = tuple(ShapedArray(x.shape, x.dtype) for x in (*inputs, *results))
+    fields = kernel, options, target.processor, target.checks_bounds, tree, types, in_place
+    return _launch_p.bind(*inputs, launch=_Launch(*fields))
