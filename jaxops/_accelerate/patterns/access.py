@@ -14,7 +14,9 @@ import numpy as np
 from jax import Array, export, lax
 
 from jaxops._accelerate.graph import Atom, Equation, Graph
+from jaxops._core.primitive import bind
 from jaxops._math.indexing import position_dtype, to_positions
+from jaxops._ops.indexing.primitives.slices import scatter_add_p
 
 _MODES = {
     lax.GatherScatterMode.CLIP: "clip",
@@ -32,6 +34,13 @@ def shared_params(deterministic: bool, alone: bool = False) -> dict[str, Any]:
     """The parameters that every indexing primitive gets."""
     params = {"deterministic": deterministic, "implementation": "auto", "out_sharding": None}
     return params | ({"alone": True} if alone else {})
+
+
+def count_at(places: Array, flags: Array, size: int) -> Array:
+    """How many flags are set at each place. In a lax scatter, checkify would report a -1."""
+    params = shared_params(False) | {"implementation": "xla", "op": "accelerate", "size": size}
+    params |= {"axis": 0, "batch_dims": 0, "mode": "fill", "wrap_negative_indices": False}
+    return bind(scatter_add_p, flags.astype(np.int32), places, **params)
 
 
 class Access(NamedTuple):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._accelerate.patterns.access import shared_params
+from jaxops._accelerate.patterns.access import count_at, shared_params
 from jaxops._accelerate.patterns.factors import Dims, aligned
 from jaxops._core.primitive import bind
 from jaxops._math.indexing import position_dtype, to_positions
@@ -128,10 +128,8 @@ def into_segments(options: Sum, *arrays: Array) -> Array:
     total = bind(gather_sum_p, source.table, source.positions, targets, *weights, **params)
     if spoilt is None:
         return total.reshape(access.table)
-    heads = spoilt.shape[len(edges) :]
     places = jnp.where(spoilt.reshape(*edges, -1).any(-1), targets, -1)
-    at = jnp.zeros((size, *heads), np.int32).at[places]
-    flags = at.max(spoilt.astype(np.int32), mode="drop", wrap_negative_indices=False)
+    flags = count_at(places, spoilt, size)
     return _plus_nan(total.reshape(size, *row), flags != 0).reshape(access.table)
 
 
