@@ -9,13 +9,15 @@ from jax import Array
 
 from jaxops._core.lowering import Kernel, never
 from jaxops._core.target import Target
+from jaxops._kernels.cpu import elementwise as cpu
+from jaxops._kernels.cpu.tasks.launch import prepare
 from jaxops._kernels.gpu import elementwise as gpu
 from jaxops._kernels.parts import Formula, is_complex
 from jaxops._kernels.tpu import elementwise as tpu
 
 
 def alone_and_narrow(target: Target, x: Array, **params: Any) -> bool:
-    """Whether a kernel wins for a unary op.
+    """Whether a GPU's kernel wins for a unary op.
 
     XLA gives a GPU thread four elements, too few bytes of a narrow dtype to reach memory speed. But
     a fusion that is lost costs a whole pass, which is more than the kernel gains.
@@ -24,9 +26,23 @@ def alone_and_narrow(target: Target, x: Array, **params: Any) -> bool:
 
 
 def kernels(
-    name: str, formula: Formula, preferred: Callable[..., bool] = never, takes_complex: bool = True
+    name: str,
+    formula: Formula,
+    *,
+    cpu_formula: Formula | None = None,
+    wins_on_cpu: Callable[..., bool] = never,
+    wins_on_gpu: Callable[..., bool] = never,
+    takes_complex: bool = True,
 ) -> dict[str, Kernel]:
-    """The kernels of ``formula(target, *operands, **params)``. `preferred` is for the GPU."""
+    """The kernels of ``formula(target, *operands, **params)``.
+
+    `cpu_formula` takes its place in the CPU's kernel, where it sees short vectors and may branch.
+    """
+
+    def on_cpu(target: Target, *operands: Array, **params: Any) -> Any:
+        # XLA's fast math does not reach a kernel.
+        exact = dataclasses.replace(target, may_regroup=False)
+        return cpu.elementwise(cpu_formula or formula, exact, *operands, **params)
 
     def on_gpu(target: Target, *operands: Array, **params: Any) -> Any:
         # The interpreter runs the maths of the GPU.
@@ -43,6 +59,7 @@ def kernels(
         return None
 
     return {
-        "gpu": Kernel(on_gpu, functools.partial(obstacle, gpu.DTYPES), preferred),
+        "cpu": Kernel(on_cpu, functools.partial(obstacle, gpu.DTYPES), wins_on_cpu, prepare),
+        "gpu": Kernel(on_gpu, functools.partial(obstacle, gpu.DTYPES), wins_on_gpu),
         "tpu": Kernel(on_tpu, functools.partial(obstacle, tpu.DTYPES)),
     }

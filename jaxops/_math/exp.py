@@ -38,8 +38,8 @@ def exp32(x: Array, pin: Pin = pinned) -> Array:
 def exp(x: Array, always_exp32: bool = False, pin: Pin = pinned) -> Array:
     """exp of a real or complex array. 16-bit floats are computed in float32 and rounded once.
 
-    The platform's float32 exp is accurate enough for them, except on a TPU. There, callers set
-    `always_exp32`.
+    The platform's float32 exp is accurate enough for them, except on a TPU. There, and where it is
+    slow, callers set `always_exp32`.
     """
     if x.dtype == np.float32:
         return exp32(x, pin)

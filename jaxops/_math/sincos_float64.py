@@ -5,8 +5,9 @@ unit. It too is right with or without a fused multiply-add. `of_any` is tuned fo
 `of_any_on_cpu` for a CPU.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -76,19 +77,34 @@ def of_any(x: Array, pin: Pin = pinned) -> tuple[Array, Array]:
     return _evaluate(x, rounded, turns, _SIN)
 
 
-def of_any_on_cpu(x: Array) -> tuple[Array, Array]:
-    """Like `of_any`, with a reduction of five dependent steps in place of nine.
-
-    A CPU overlaps few iterations of a loop, so it is bound by the longest chain of steps.
-    """
-    high, low = map(jnp.float64, _CPU_PIECES[0])
-    for exponent, (next_high, next_low) in zip(_CPU_RANGES[1:], _CPU_PIECES[1:]):
-        reached = abs(x) >= 2.0**exponent
-        high, low = jnp.where(reached, next_high, high), jnp.where(reached, next_low, low)
+def _reduced_on_cpu(x: Array, high: Array, low: Array, pin: Pin) -> tuple[Array, Array]:
     size = abs(x).astype(np.float64)
-    rounded = pinned(size * high + _QUARTERS)
+    rounded = pin(size * high + _QUARTERS)
     # This and the rest of `high` have exact products with a float32.
     top = from_bits(bits(high) & ~np.uint64(2**24 - 1))
-    turns = pinned(size * top - pinned(rounded - _QUARTERS))
-    turns = pinned(turns + size * pinned(high - top)) + size * low
+    turns = pin(size * top - pin(rounded - _QUARTERS))
+    return rounded, pin(turns + size * pin(high - top)) + size * low
+
+
+def of_any_on_cpu(
+    x: Array, pin: Pin = pinned, branch: Callable[..., Any] | None = None
+) -> tuple[Array, Array]:
+    """Like `of_any`, with a reduction of five dependent steps in place of nine.
+
+    A CPU overlaps few iterations of a loop, so it is bound by the longest chain of steps. A kernel
+    gives its `branch`, which skips the choice of a range if all of `x` is in the first. That
+    changes no result.
+    """
+
+    def reduced(ranges: int) -> tuple[Array, Array]:
+        high, low = map(jnp.float64, _CPU_PIECES[0])
+        for exponent, (next_high, next_low) in zip(_CPU_RANGES[1:ranges], _CPU_PIECES[1:]):
+            reached = abs(x) >= 2.0**exponent
+            high, low = jnp.where(reached, next_high, high), jnp.where(reached, next_low, low)
+        return _reduced_on_cpu(x, high, low, pin)
+
+    if branch is None:
+        return _evaluate(x, *reduced(len(_CPU_RANGES)), _CPU_SIN)
+    is_far = (abs(x) >= 2.0 ** _CPU_RANGES[1]).any()
+    rounded, turns = branch(is_far, lambda: reduced(len(_CPU_RANGES)), lambda: reduced(1))
     return _evaluate(x, rounded, turns, _CPU_SIN)

@@ -128,6 +128,11 @@ def _formula(target: Target, x: Any) -> Array:
     return maths.exp(x, always_exp32=target.platform == "tpu", pin=target.pin)
 
 
+def _cpu_formula(target: Target, x: Array) -> Array:
+    """In a CPU's kernel, `lax.exp` calls the C library for each element."""
+    return maths.exp(x, always_exp32=True, pin=target.pin)
+
+
 def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Array, Array]:
     value = primitive.bind(*primals, **params)
     return value, lax.mul(tangents[0], value)
@@ -138,6 +143,12 @@ exp_p = define_elementwise(
     op="exp",
     definition=lambda x, **route: lax.exp(x),
     xla=_formula,
-    kernels=formulas.kernels("exp", _formula, formulas.alone_and_narrow, takes_complex=False),
+    kernels=formulas.kernels(
+        "exp",
+        _formula,
+        cpu_formula=_cpu_formula,
+        wins_on_gpu=formulas.alone_and_narrow,
+        takes_complex=False,
+    ),
     jvp=_jvp,
 )

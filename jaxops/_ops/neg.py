@@ -57,7 +57,7 @@ neg_p = define_elementwise(
     op="neg",
     definition=lambda x, **route: lax.neg(x),
     xla=_formula,
-    kernels=formulas.kernels("neg", _formula, formulas.alone_and_narrow),
+    kernels=formulas.kernels("neg", _formula, wins_on_gpu=formulas.alone_and_narrow),
     jvp=_jvp,
     transpose=_transpose,
 )

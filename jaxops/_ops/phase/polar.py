@@ -24,6 +24,7 @@ from jaxops._core.operands import align_ranks, check_real, convert, inexact_type
 from jaxops._core.primitive import bind, is_zero
 from jaxops._core.target import Target
 from jaxops._kernels import formulas
+from jaxops._kernels.cpu.tasks.program import branch
 from jaxops._kernels.parts import Formula, Parts, evaluate
 from jaxops._math import sincos, sincos_float64
 from jaxops._math.dtypes import working_dtype
@@ -113,6 +114,15 @@ def _with_sincos(
     formula: Formula, target: Target, abs: Array, angle: Array, *rest: Any, **params: Any
 ) -> Any:
     return formula(*_sincos(target, _widen(angle)), _widen(abs), *rest, **params)
+
+
+def _in_cpu_kernel(
+    formula: Formula, target: Target, abs: Array, angle: Array, *rest: Any, **params: Any
+) -> Any:
+    if angle.dtype == np.float64:
+        return _with_sincos(formula, target, abs, angle, *rest, **params)
+    sin, cos = sincos_float64.of_any_on_cpu(_widen(angle), target.pin, branch)
+    return formula(sin, cos, _widen(abs), *rest, **params)
 
 
 def _on_cpu(formula: Formula, target: Target, abs: Array, angle: Array, *rest: Any) -> Any:
@@ -216,7 +226,11 @@ def _define(name: str, formula: Formula, definition: Callable[..., Any], **rules
         op="polar",
         definition=definition,
         xla=functools.partial(_xla, formula),
-        kernels=formulas.kernels(name, functools.partial(_with_sincos, formula)),
+        kernels=formulas.kernels(
+            name,
+            functools.partial(_with_sincos, formula),
+            cpu_formula=functools.partial(_in_cpu_kernel, formula),
+        ),
         **rules,
     )
 

@@ -19,7 +19,7 @@ from jaxops._kernels.cpu.tasks import halves
 from jaxops._kernels.cpu.tasks.program import CACHE_LINE, instruction_p
 
 _WORD, _INT, _BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
-_FLOAT32, _UINT16 = np.dtype(np.float32), np.dtype(np.uint16)
+_BOOL, _FLOAT32, _UINT16 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.uint16)
 
 # The builder's methods for floats, for signed integers, and for unsigned ones or bools.
 _BINARY = {
@@ -31,6 +31,14 @@ _BINARY = {
     "and": (None, "and_", "and_"),
     "or": (None, "or_", "or_"),
     "xor": (None, "xor", "xor"),
+}
+# The same for reductions of a whole vector. LLVM would add floats one after another.
+_REDUCTIONS = {
+    "reduce_sum": (None, "add", "add"),
+    "reduce_max": (None, "smax", "umax"),
+    "reduce_min": (None, "smin", "umin"),
+    "reduce_and": (None, "and", "and"),
+    "reduce_or": (None, "or", "or"),
 }
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
@@ -77,7 +85,9 @@ def _vector(element: Any, shape: tuple) -> Any:
 
 def _type(shape: tuple, dtype: np.dtype) -> Any:
     floats = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
-    return _vector(floats.get(dtype.name) or ir.IntType(dtype == bool or 8 * dtype.itemsize), shape)
+    return _vector(
+        floats.get(dtype.name) or ir.IntType(dtype == _BOOL or 8 * dtype.itemsize), shape
+    )
 
 
 def _suffix(kind: Any) -> str:
@@ -89,7 +99,7 @@ def _suffix(kind: Any) -> str:
 
 def _constant(array: np.ndarray) -> Value:
     raw = array.view(_UINT16) if _is_half(array.dtype) else array
-    numbers = raw.astype(np.uint8) if raw.dtype == bool else raw
+    numbers = raw.astype(np.uint8) if raw.dtype == _BOOL else raw
     content = numbers.ravel().tolist() if array.ndim else numbers.item()
     return Value(ir.Constant(_type(array.shape, array.dtype), content), array.shape, array.dtype)
 
@@ -240,8 +250,8 @@ class _Translator:
             return [self._converted(xs[0], dtype).register]
         if name == "bitcast_convert_type":
             return [self.code.bitcast(registers[0], _type(shape, dtype))]
-        if name == "reduce_sum" and xs[0].kind and not shape:
-            intrinsic = f"llvm.vector.reduce.add.{_suffix(registers[0].type)}"
+        if not shape and (reduction := _REDUCTIONS.get(name, [None] * 3)[xs[0].kind]):
+            intrinsic = f"llvm.vector.reduce.{reduction}.{_suffix(registers[0].type)}"
             return [self.instructions.external(intrinsic, _type((), dtype), registers[0])]
         if any(jaxprs_in_params(params)) or name.startswith("reduce_") or len(avals) > 1:
             raise NotImplementedError(f"A CPU kernel cannot use {name}.")
@@ -249,7 +259,7 @@ class _Translator:
         if name in ("select_n", "neg") or not any(_is_half(x.dtype) for x in xs):
             return [self._elementwise(name, params, *xs)]
         wide = self._elementwise(name, params, *(self._converted(x, _FLOAT32) for x in xs))
-        return [wide if dtype == bool else self._converted(Value(wide, shape, _FLOAT32), dtype)[0]]
+        return [wide if dtype == _BOOL else self._converted(Value(wide, shape, _FLOAT32), dtype)[0]]
 
     def _broadcast(self, x: Value, shape: tuple) -> Value:
         if x.shape == shape:
@@ -282,8 +292,8 @@ class _Translator:
             if _FLOAT32 not in (x.dtype, dtype):
                 return self._converted(self._converted(x, _FLOAT32), dtype)
             return new._replace(register=self._converted_half(x, dtype))
-        wider = (x.dtype == bool, dtype.itemsize) > (False, x.dtype.itemsize)
-        if dtype == bool:
+        wider = (x.dtype == _BOOL, dtype.itemsize) > (False, x.dtype.itemsize)
+        if dtype == _BOOL:
             register = self._elementwise("ne", {}, x, x._replace(register=_like(x, 0)))
         elif x.kind == new.kind == 0:
             register = (code.fpext if wider else code.fptrunc)(x.register, kind)
@@ -294,7 +304,7 @@ class _Translator:
             register = self.instructions.external(f"llvm.{name}", kind, x.register)
         else:
             extend = code.sext if x.kind == 1 else code.zext
-            register = (extend if wider or x.dtype == bool else code.trunc)(x.register, kind)
+            register = (extend if wider or x.dtype == _BOOL else code.trunc)(x.register, kind)
         return new._replace(register=register)
 
     def _converted_half(self, x: Value, dtype: np.dtype) -> Any:
@@ -329,7 +339,7 @@ class _Translator:
             return self._intrinsic(" su"[x.kind] + name, a, *rest)
         if name in ("max", "min"):
             return self._extreme(name, x, *rest)
-        if name == "select_n" and x.dtype == bool:
+        if name == "select_n" and x.dtype == _BOOL:
             return code.select(a, *rest[::-1])
         if name == "not":
             return code.xor(a, _like(x, ~np.zeros((), x.dtype)))
