@@ -35,6 +35,8 @@ _OLDEST_GPU = AbstractMesh(
 
 
 def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, program: Program) -> Any:
+    from jax.experimental import pallas as pl
+
     from jaxops._kernels.gpu.threads import mosaic
 
     # XLA has no free view of a complex array as floats, and Pallas no complex refs. But a kernel
@@ -42,7 +44,8 @@ def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, program: Program)
     # the true ones.
     types = program.viewed(ctx.avals_in)
     rule = mlir.lower_fun(functools.partial(mosaic.run, program, types))
-    with jax.sharding.use_abstract_mesh(_OLDEST_GPU):
+    # Mosaic GPU cannot poison shared memory, and refuses every kernel when it is asked to.
+    with jax.sharding.use_abstract_mesh(_OLDEST_GPU), pl.enable_poison_buffers(False):
         viewed = [ShapedArray(x.shape, x.dtype) for x in types[: len(args)]]
         results = rule(ctx.replace(avals_in=viewed), *args)
     for result, aval in zip(results, ctx.avals_out):

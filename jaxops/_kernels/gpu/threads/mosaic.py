@@ -1,5 +1,6 @@
 """Runs a `Program` on a CUDA device, through Mosaic GPU."""
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,6 +28,13 @@ from jaxops._kernels.gpu.threads.program import (
 # Mosaic holds a scalar as one register in each thread. It expects the threads to agree on it, but
 # only its automatic barriers rely on that, and we turn those off.
 _SCALAR = plgpu.Layout.WG_SPLAT(())
+
+
+class _Axis(enum.Enum):
+    """Names that no caller's mesh has, since Pallas looks a name up in that mesh first."""
+
+    BLOCK = enum.auto()
+    WARPGROUP = enum.auto()
 
 
 def _scalar_type(dtype: Any) -> Any:
@@ -116,7 +124,7 @@ class _Thread:
         def lane(_: Any) -> Any:
             return _wrap(mgpu.thread_idx(), np.int32)
 
-        self.block = lax.axis_index("block").astype(dtype)
+        self.block = lax.axis_index(_Axis.BLOCK).astype(dtype)
         self.lane = lane().astype(dtype)
 
     def when(self, condition: Array, action: Callable[[], object]) -> None:
@@ -162,9 +170,9 @@ def run(program: Program, types: Sequence[jax.ShapeDtypeStruct], *operands: Arra
         out_type=tuple(types[len(operands) :]),
         scratch_types=[plgpu.SMEM(x.shape, x.dtype) for x in program.shared],
         grid=(program.blocks,),
-        grid_names=("block",),
+        grid_names=(_Axis.BLOCK,),
         num_threads=program.threads // LANES,
-        thread_name="warpgroup",
+        thread_name=_Axis.WARPGROUP,
         kernel_name=program.name,
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
