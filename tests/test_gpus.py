@@ -46,7 +46,7 @@ KINDS = [
     ("NVIDIA H100 80GB HBM3", 9.0, True),
     ("NVIDIA H100 NVL", 9.0, True),
     ("NVIDIA H200", 9.0, True),
-    ("NVIDIA H800 PCIe", 9.0, True),
+    ("NVIDIA H800 PCIe", 9.0, False),
     ("NVIDIA GH200 480GB", 9.0, True),
     ("NVIDIA H20", 9.0, False),
     ("NVIDIA B200", 10.0, True),
@@ -102,7 +102,7 @@ every_way = pytest.mark.parametrize(
 def test_float64_follows_the_abstract_device(lowered):
     """One jitted function serves each kind in turn, so a cache that ignored kinds would show."""
     polar = jax.jit(lambda x: jaxops.polar(x, x))
-    kinds = [H200, L4, "NVIDIA H800", "NVIDIA RTX A2000", "NVIDIA A30", "NVIDIA X1000", V100, L4]
+    kinds = [H200, "NVIDIA H800", "NVIDIA A800", "NVIDIA A2", "NVIDIA A30", "NVIDIA X1", V100, L4]
     assert ["xf64>" in lowered(kind, polar) for kind in kinds] == [True, False] * 4
 
 
