@@ -54,9 +54,12 @@ def _checked_array(name: str, value: Any, shape: tuple) -> Any:
 
 
 def _check_range(name: str, value: Any, accepted: str, is_valid: Callable[[Any], Any]) -> None:
-    """Checks a parameter on the host. Reading one from a device would make the caller wait."""
-    if not isinstance(value, Array | jax.ShapeDtypeStruct):
-        invalid = np.asarray(value)[~np.asarray(is_valid(value))]
+    """Checks a parameter on the host, as far as this process knows its values."""
+    if isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return
+    parts = [x.data for x in value.addressable_shards] if isinstance(value, Array) else [value]
+    for part in map(np.asarray, jax.device_get(parts)):
+        invalid = part[~np.asarray(is_valid(part))]
         if invalid.size:
             raise ValueError(f"Quantized: {name} must be {accepted}; got {invalid[0]}.")
 
@@ -69,7 +72,8 @@ class Quantized:
     It is a pytree. Each parameter is a scalar, or an array that has the rank of `values` and
     broadcasts to them, such as one of the shape ``[rows, 1]``. A scalar whose value is known is
     static. Arrays and traced scalars are leaves, as `values` is, so new ones do not recompile.
-    A traced scalar is kept with the rank of `values`.
+    A traced scalar is kept with the rank of `values`. The constructor checks the range of each
+    parameter that is not traced, and waits for it if it is on a device.
 
     Attributes:
         values: a uint8 or int8 array.
