@@ -1,5 +1,6 @@
-"""Every difference between the supported JAX versions."""
+"""Every difference between the supported JAX versions, and what stands in for a missing API."""
 
+import sys
 from typing import Any
 
 import jax
@@ -21,6 +22,16 @@ def hlo_sharding(sharding: Any) -> Any:
     """XLA's form of a `GSPMDSharding`. No method gives it, but the sharding is pickled as it."""
     _, (_, proto, *_) = sharding.__reduce__()
     return get_hlo_sharding_from_serialized_proto(proto.SerializeToString())
+
+
+def is_converted_by_jax() -> bool:
+    """For an ``__array__`` method: whether JAX asked for the array.
+
+    `jnp.asarray` converts an unknown type through NumPy, and then rounds a float64 in silence. A
+    type could refuse that in ``__jax_array__``, but JAX's operators call that too, so they would no
+    longer defer to the type's own.
+    """
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("jax.")
 
 
 WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)

@@ -76,6 +76,17 @@ def normalised(high: Array, low: Array) -> Pair:
     return Pair(jnp.where(low == 0, high, total.high), total.low)  # This keeps -0.0.
 
 
+def rounded_to_odd(a: Pair) -> Array:
+    """`a` as a float32: itself if it is one, or else the neighbour whose last bit is set.
+
+    That is never a tie in a narrower float. So a further rounding gives what a single one would.
+    """
+    word = bits(a.high)
+    inexact = a.low != 0
+    truncated = word - (inexact & ((a.low < 0) != (a.high < 0))).astype(word.dtype)
+    return from_bits(truncated | inexact.astype(word.dtype))
+
+
 def accumulate(a: Pair, b: Pair) -> Pair:
     """``a + b``, within ``2**-46 * (abs(a) + abs(b))``."""
     total = _two_sum(a.high, b.high)

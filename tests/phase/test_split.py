@@ -412,9 +412,53 @@ def test_shapes_indexing_and_conversion(rng):
     assert Split(x.high, jnp.float32(0))[1].shape == (3,)
 
 
+def test_numpy_sums(rng):
+    a = numbers(rng, np.zeros((2, 3)))
+    for function in np.sum, np.cumsum, np.mean, functools.partial(np.sum, axis=1, keepdims=True):
+        np.testing.assert_allclose(
+            np.asarray(function(split(a))), function(a), atol=12 * LIMIT, rtol=0
+        )
+    assert value(jax.jit(lambda x: np.sum(x))(split(np.array([1, 2.0**-30])))) == 1 + 2.0**-30
+
+
+def nearest(x, dtype):
+    """The even one of the nearest values of a float of 8 or 16 bits, from a list of them all."""
+    size = np.dtype(dtype).itemsize
+    with np.errstate(invalid="ignore"):
+        values = np.arange(2 ** (8 * size - 1), dtype=f"u{size}").view(dtype).astype("f8")
+    values = values[np.isfinite(values)]
+    above = np.searchsorted(values, np.abs(x))
+    lead = (values[above] - np.abs(x)) - (np.abs(x) - values[above - 1])
+    return np.copysign(values[above - ((lead > 0) | (lead == 0) & (above % 2 == 1))], x)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize("fast_math", [False, True])
+def test_astype_rounds_once(dtype, fast_math, rng):
+    """The numbers are ties in the dtype, or so near one that their `high` is the tie."""
+    grid = nearest(numbers(rng, rng.integers(-5, 6, 500)), dtype)
+    ties = grid + np.copysign(float(jnp.finfo(dtype).eps) * 2.0 ** (np.frexp(grid)[1] - 2), grid)
+    x = split(ties * (1 + rng.choice([-1, 0, 1], 500) * 2.0**-30))
+    for pair in x, Split(x.low, x.high):
+        result = run(None, lambda x: x.astype(dtype), pair, fast_math=fast_math)
+        assert result.dtype == dtype
+        np.testing.assert_array_equal(np.asarray(result).astype("f8"), nearest(value(x), dtype))
+
+
+def test_astype_to_16_bits_keeps_special_values_and_derivatives():
+    special = np.array([0.0, -0.0, np.inf, -np.inf, 65520 - 2.0**-20, 65520, 1 + 2**-11 + 2**-30])
+    expected = np.float16([0.0, -0.0, np.inf, -np.inf, 65504, np.inf, 1 + 2**-10])
+    assert np.asarray(split(special).astype("f2")).tobytes() == expected.tobytes()
+    assert np.isnan(split(np.nan).astype("f2"))
+
+    x, narrow = split(0.1), lambda x: 3 * x.astype("f2")
+    assert jax.tree.leaves(jax.grad(narrow)(x)) == [3, 3]
+    assert jax.tree.leaves(jax.linear_transpose(narrow, x)(jnp.float16(1))) == [3, 3]
+    assert jax.jvp(narrow, [x], [Split(jnp.float32(1), jnp.float32(2))])[1] == 9
+
+
 def test_it_is_still_a_plain_pytree():
     x = split(0.1)
-    assert {x: 1}[x] == 1 and x != split(0.1) and x
     assert jax.eval_shape(lambda x: x[None] * 2, x).shape == (1,)
     assert jax.tree.map(lambda _: P(), x).low == P()
     assert value(pickle.loads(pickle.dumps(x + 1))) == value(x + 1)
@@ -426,6 +470,7 @@ def test_leaves_that_were_cast_are_refused_by_every_operation():
     methods = ("sqrt",), ("sum",), ("cumsum", 0), ("reshape", 1), ("astype", "f4")
     for use in (
         *(lambda x: x + 1, lambda x: good / x, operator.neg, lambda x: x[0], np.asarray),
+        lambda x: good < x,
         *itertools.starmap(operator.methodcaller, methods),
     ):
         with pytest.raises(TypeError, match="Keep the Split out of the cast"):
@@ -449,7 +494,13 @@ def test_leaves_that_were_cast_are_refused_by_every_operation():
         (lambda x: x.astype("i4"), TypeError, "Split.astype: .* float or complex; got int32"),
         (lambda x: list(x[0]), TypeError, "a scalar has no length"),
         (lambda x: x**2, TypeError, r"Split does not support \*\*.*astype"),
-        (lambda x: np.ones(2) < x, TypeError, "Split does not support comparisons"),
+        (lambda x: x < 1j, TypeError, "Split <: an operand must be real"),
+        (lambda x: x == [0.1, 0.7], TypeError, "Split ==: an operand must be a JAX array"),
+        (lambda x: x >= "a", TypeError, "Split >=: an operand must be a JAX array"),
+        (lambda x: x != np.ones(3), ValueError, "Split !=: .*broadcast"),
+        (hash, TypeError, "unhashable type: 'Split'"),
+        (bool, ValueError, "more than one element is ambiguous"),
+        (lambda x: np.sum(x, dtype="f8"), TypeError, "Split.sum: dtype and out must be None"),
         (lambda x: jnp.ones(2) % x, TypeError, "Split does not support %"),
         (np.sin, TypeError, "Split"),
         (jnp.sin, TypeError, "Split"),

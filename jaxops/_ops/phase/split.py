@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import operator
-import sys
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Number
 from typing import Any, NoReturn
 
 import jax
@@ -13,10 +13,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxops._core import compat
 from jaxops._core.elementwise import broadcast_like
 from jaxops._core.operands import align_ranks, check_real, operand
 from jaxops._core.primitive import bind
 from jaxops._math.pairs import joined
+from jaxops._ops.phase.split_comparisons import order
 from jaxops._ops.phase.split_primitives import split_arithmetic_p, split_sum_p
 
 
@@ -29,11 +31,22 @@ def _operator(symbol: str, reflected: bool = False) -> Callable[["Split", Any], 
     return method
 
 
+def _comparison(symbol: str, holds: Callable[[Array, int], Array]) -> Callable[["Split", Any], Any]:
+    def method(self: "Split", other: Any) -> Array:
+        is_numeric = hasattr(other, "shape") or isinstance(other, Number | list | tuple)
+        if symbol in ("==", "!=") and not is_numeric:
+            return NotImplemented  # As for a JAX array, ``x == None`` is False.
+        op = f"Split {symbol}"
+        return holds(order(op, _terms(op, self), _terms(op, other)), 0)
+
+    return method
+
+
 def _refused(symbol: str) -> Callable[..., NoReturn]:
     def method(*_: Any) -> NoReturn:
         raise TypeError(
-            f"Split does not support {symbol}. It has +, -, *, /, sqrt, sum and cumsum. For "
-            "anything else, round it first with .astype(jnp.float32)."
+            f"Split does not support {symbol}. It has +, -, *, /, comparisons, sqrt, sum and "
+            "cumsum. For anything else, round it first with .astype(jnp.float32)."
         )
 
     return method
@@ -50,7 +63,10 @@ class Split:
     they do in floats. With x64 on, a float64 operand is split, and the result is still a Split.
 
     `jax.numpy` does not take a Split: `astype` rounds it to an array, and `np.asarray` gives
-    float64. It has no comparisons, so ``==`` tells whether two Splits are the same object.
+    float64.
+
+    A comparison gives an array of booleans, so like an array it has no hash. Neither side is
+    rounded: ``split(0.1) == 0.1`` is false, since a Split has fewer bits than a float64.
 
     Derivatives are float32. Each leaf gets the whole gradient, so an optimiser that updates a Split
     takes a double step, and the step in `high` is rounded. Fit a float32 offset to a fixed Split
@@ -82,7 +98,12 @@ class Split:
     __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
     __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
 
-    __lt__ = __le__ = __gt__ = __ge__ = _refused("comparisons")
+    __eq__ = _comparison("==", operator.eq)  # type: ignore[assignment]
+    __ne__ = _comparison("!=", operator.ne)  # type: ignore[assignment]
+    __lt__, __le__ = _comparison("<", operator.lt), _comparison("<=", operator.le)
+    __gt__, __ge__ = _comparison(">", operator.gt), _comparison(">=", operator.ge)
+    __hash__ = None  # type: ignore[assignment]
+
     __pow__ = __rpow__ = _refused("**")
     __mod__ = __rmod__ = _refused("%")
     __floordiv__ = __rfloordiv__ = _refused("//")
@@ -105,7 +126,7 @@ class Split:
         return self.shape[0]
 
     def __bool__(self) -> bool:
-        return True  # As any object is, whatever its length.
+        return bool(self != 0)
 
     def __iter__(self) -> Iterator["Split"]:
         return (self[i] for i in range(len(self)))
@@ -118,8 +139,7 @@ class Split:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         check_not_narrowed("np.asarray", "the operand", self)
-        # `jnp.asarray` converts an unknown type through NumPy, and would then round it to float32.
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("jax."):
+        if compat.is_converted_by_jax():
             raise TypeError("Split is not a JAX array. Round it first with .astype(jnp.float32).")
         if copy is False:
             raise ValueError("Split: a float64 array cannot be made of it without a copy.")
@@ -131,19 +151,36 @@ class Split:
         return jax.tree.map(lambda x: x.reshape(*shape, **options), _uniform("Split.reshape", self))
 
     def astype(self, dtype: DTypeLike) -> Array:
-        """The numbers as an ordinary array, rounded to a float or complex `dtype`."""
+        """The numbers as an ordinary array, rounded once to a float or complex `dtype`."""
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(f"Split.astype: dtype must be float or complex; got {np.dtype(dtype)}.")
-        wide = jnp.finfo(jax.dtypes.canonicalize_dtype(dtype)).bits == 64
-        leaves = jax.tree.leaves(_uniform("Split.astype", self))
-        return joined(*(x.astype(np.float64) if wide else x for x in leaves)).astype(dtype)
+        width = jnp.finfo(jax.dtypes.canonicalize_dtype(dtype)).bits
+        pair = _uniform("Split.astype", self)
+        if width < 32:
+            return _arithmetic("Split.astype", "round_to_odd", pair).high.astype(dtype)
+        return joined(*(x.astype(f"f{width // 8}") for x in (pair.high, pair.low))).astype(dtype)
 
     def sqrt(self) -> "Split":
         """The square root."""
         return _arithmetic("Split.sqrt", "sqrt", _uniform("Split.sqrt", self))
 
-    def sum(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> "Split":
-        """The sum over an axis, several or all, within ``2**-44`` of the sum of the magnitudes."""
+    def sum(
+        self,
+        axis: int | Sequence[int] | None = None,
+        *,
+        dtype: None = None,
+        out: None = None,
+        keepdims: bool = False,
+    ) -> "Split":
+        """The sum over an axis, several or all, within ``2**-44`` of the sum of the magnitudes.
+
+        `np.sum` calls this, and passes `dtype` and `out`. Both must be None.
+        """
+        if dtype is not None or out is not None:
+            raise TypeError(
+                "Split.sum: dtype and out must be None, since the sum is a new Split. Round it "
+                "with .astype, or sum np.asarray of the Split."
+            )
         pair = _uniform("Split.sum", self)
         axes = _axes("Split.sum", range(pair.ndim) if axis is None else axis, pair.ndim)
         sums = _summed(pair, axes, running=0)
@@ -239,6 +276,14 @@ def _keep_bits(op: str, name: str, value: Any) -> Any:
         return split_on_host(op, name, value)
     check_real(op, name, np.asarray(value) if isinstance(value, bool) else value)
     return value
+
+
+def _terms(op: str, value: Any) -> list:
+    """The terms whose exact sum is `value`."""
+    if not isinstance(value, Split):
+        return [value]
+    check_not_narrowed(op, "an operand", value)
+    return [value.high, value.low]
 
 
 def _uniform(op: str, pair: Split) -> Split:

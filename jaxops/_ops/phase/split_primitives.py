@@ -42,7 +42,7 @@ def _to_each_leaf(cotangent: Any, leaves: Sequence[Any]) -> list:
 
 
 # Elementwise operations. The operands are the high and the low leaf of each number in turn, except
-# that "split" takes one float64.
+# that "split" takes one float64. "round_to_odd" gives its result in `high`.
 
 _OPERATIONS: dict[str, tuple[Callable[..., Array], Callable[..., pairs.Pair]]] = {
     "add": (operator.add, pairs.add),
@@ -51,6 +51,7 @@ _OPERATIONS: dict[str, tuple[Callable[..., Array], Callable[..., pairs.Pair]]] =
     "sqrt": (lax.sqrt, pairs.sqrt),
 }
 """Each operation on floats, and on pairs."""
+_CONVERSIONS = ("split", "round_to_odd")
 
 
 def _by_number(leaves: Sequence[Any]) -> list[Sequence[Any]]:
@@ -59,7 +60,7 @@ def _by_number(leaves: Sequence[Any]) -> list[Sequence[Any]]:
 
 def _definition(*leaves: Array, operation: str) -> tuple[Array, Array]:
     numbers = map(_sum_of, _by_number(leaves))
-    value = next(numbers) if operation == "split" else _OPERATIONS[operation][0](*numbers)
+    value = next(numbers) if operation in _CONVERSIONS else _OPERATIONS[operation][0](*numbers)
     value = value.astype(np.float32)
     return value, lax.full_like(value, 0)
 
@@ -67,6 +68,9 @@ def _definition(*leaves: Array, operation: str) -> tuple[Array, Array]:
 def _xla(target: Target, *leaves: Array, operation: str) -> pairs.Pair:
     if operation == "split":
         return pairs.from_float64(target.pin(*leaves))
+    if operation == "round_to_odd":
+        odd = pairs.rounded_to_odd(pairs.normalised(*leaves))
+        return pairs.Pair(odd, lax.full_like(odd, 0))
     on_floats, on_pairs = _OPERATIONS[operation]
     if not target.fast_float64:
         return on_pairs(*(pairs.normalised(*x) for x in _by_number(leaves)))
@@ -94,7 +98,7 @@ def _transpose(cotangents: Any, *leaves: Any, operation: str) -> list:
     known = [x for x in _by_number(leaves) if not any(map(ad.is_undefined_primal, x))]
     if is_zero(cotangent):
         return [None] * len(leaves)
-    if operation in ("add", "split"):
+    if operation in ("add", *_CONVERSIONS):
         return _to_each_leaf(cotangent, leaves)
     if not known or (operation == "divide" and any(map(ad.is_undefined_primal, leaves[2:]))):
         raise TypeError(f"Split: this {operation} cannot be transposed, since it is not linear.")
