@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export
+from jax.experimental import checkify
 from jax.typing import ArrayLike
 
-from jaxops._core.checks import check
 from jaxops._core.operands import check_dtype, integers_as, operand
 from jaxops._math.indexing import to_positions
 from jaxops._ops.indexing.options import checked_count
@@ -150,7 +150,7 @@ def _check_range(op: str, indices: Any, size: Any, axis: int, wrap_negative: boo
         distance = jnp.where(index < 0, ~index, index).astype(unsigned)
         last = size - 1 if export.is_symbolic_dim(size) else min(size - 1, np.iinfo(unsigned).max)
         inside = (distance <= jnp.asarray(last, unsigned)) & (wrap_negative | (index >= 0))
-        check(op, inside, message.format("{}", size), index)
+        checkify.check(inside, message.format("{}", size), index)
 
 
 def _narrow(op: str, indices: np.ndarray, size: Any, mode: str) -> np.ndarray:
