@@ -2,7 +2,9 @@
 
 import sys
 
+from jaxops import _pickles
 from jaxops._accelerate.api import accelerate, explain
+from jaxops._accelerate.report import Site, Sites
 from jaxops._core.shape import FeatureShape, Shape
 from jaxops._ops.exp import exp, exp_p
 from jaxops._ops.indexing.gather import gather, take_along_axis
@@ -33,6 +35,8 @@ __all__ = [
     "Plan",
     "Quantized",
     "Shape",
+    "Site",
+    "Sites",
     "Split",
     "Status",
     "StatusCode",
@@ -73,14 +77,4 @@ __all__ = [
     "validate",
 ]
 
-# A pickle names the module of each class and function in it. Those of version 0.1 name these.
-for _module in (
-    "_ops.gather",
-    "_ops.phasor",
-    "_ops.polar",
-    "_ops.to_polar",
-    "_plan",
-    "_quantized",
-    "_shape",
-):
-    sys.modules[f"{__name__}.{_module}"] = sys.modules[__name__]
+_pickles.publish(sys.modules[__name__])

@@ -24,6 +24,20 @@ def test_benchmark_selects_cases_and_writes_json(tmp_path, capsys):
     assert "of copy" in capsys.readouterr().out
 
 
+def test_benchmark_lists_the_cases_that_match(capsys):
+    bench.main(["--list", "neg", "polar/e*"])
+    listed = capsys.readouterr().out.split()
+    assert "polar/eager" in listed
+    assert set(listed) - {"polar/eager"} == {name for name in bench.CASES if name.startswith("neg")}
+
+
+def test_benchmark_times_each_route_that_is_given(tmp_path):
+    routes = ["--implementation", "xla", "--implementation", "pallas"]
+    bench.main(["polar/forward/100", *routes, "--json", str(tmp_path / "out.json")])
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [row["implementation"] for row in results] == ["xla", "pallas"]
+
+
 def test_benchmark_sweeps_accuracy(tmp_path):
     bench.main(["--accuracy", "--stride", "16411", "--json", str(tmp_path / "out.json")])
     results = json.loads((tmp_path / "out.json").read_text())["results"]

@@ -1,5 +1,6 @@
-"""Importing jaxops, and the choice of route."""
+"""Importing jaxops, the examples in its docstrings, and the choice of route."""
 
+import doctest
 import pathlib
 
 import jax
@@ -32,6 +33,28 @@ def test_no_private_jax_module_is_used():
     sources = list(pathlib.Path(jaxops.__file__).parent.rglob("*.py"))
     assert sources
     assert [path.name for path in sources if "jax._src" in path.read_text("utf-8")] == []
+
+
+PUBLIC = {name: getattr(jaxops, name) for name in jaxops.__all__}
+# pytest would miss those of the methods, whose module is not their class's.
+EXAMPLES = [
+    test
+    for name, thing in PUBLIC.items()
+    if callable(thing)
+    for test in doctest.DocTestFinder().find(
+        thing, name, module=False, globs=PUBLIC | {"jax": jax, "jnp": jnp, "np": np}
+    )
+    if test.examples
+]
+
+
+@pytest.mark.parametrize("test", EXAMPLES, ids=lambda test: test.name)
+def test_the_examples_in_a_docstring(test):
+    assert doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(test).failed == 0
+
+
+def test_the_examples_of_classes_and_methods_are_found():
+    assert {test.name for test in EXAMPLES} >= {"gather", "Split", "Split.cumsum"}
 
 
 def lowered(function, *specs, platform="cuda"):
