@@ -1,8 +1,8 @@
 """The one place that turns an op's rules into a registered primitive."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NotRequired, TypedDict
 
 import jax
 from jax import lax
@@ -17,6 +17,21 @@ Rule = Callable[..., Any]
 
 ROUTES: dict[Primitive, Routes] = {}
 """Every primitive that `define` made."""
+
+
+class Route(TypedDict):
+    """The parameters of an indexing primitive that its derivatives pass on unchanged.
+
+    Attributes:
+        deterministic, implementation: as the user gave them.
+        op: the function that the user called.
+        alone: whether the call has no neighbours to fuse with.
+    """
+
+    deterministic: bool
+    implementation: str
+    op: NotRequired[str]
+    alone: NotRequired[bool]
 
 
 def bind(primitive: Primitive, *operands: Any, **params: Any) -> Any:
@@ -36,26 +51,12 @@ def _result(rule: Rule, op: str, /, *avals: Any, **params: Any) -> Any:
 
 
 def _batch(
-    rule: Rule, primitive: Primitive, _: Any, operands: Any, dims: Any, **params: Any
+    rule: Rule, primitive: Primitive, _: Any, operands: Any, dims: Any, /, **params: Any
 ) -> Any:
     if any(dim is not None for dim in dims):
         return rule(primitive, operands, dims, **params)
     result = primitive.bind(*operands, **params)
     return result, [None] * len(result) if primitive.multiple_results else None
-
-
-def _lower(
-    expansions: Mapping[str, Rule],
-    routes: Routes,
-    platform: str,
-    ctx: Any,
-    *args: Any,
-    **params: Any,
-) -> Any:
-    for name in expansions.keys() & params.keys():
-        expansion = functools.partial(expansions[name], ctx.primitive)
-        return mlir.lower_fun(expansion, ctx.primitive.multiple_results)(ctx, *args, **params)
-    return lower(routes, platform, ctx, *args, **params)
 
 
 def define(
@@ -67,7 +68,6 @@ def define(
     batch: Rule,
     taylor: Rule | None = None,
     transpose: Rule | None = None,
-    expansions: Mapping[str, Rule] | None = None,
     multiple_results: bool = False,
 ) -> Primitive:
     """Registers a primitive.
@@ -83,8 +83,6 @@ def define(
         batch: ``batch(primitive, operands, dims, **params)``. At least one dim is not None.
         taylor: ``taylor(primitive, primals, series, **params)``, the rule for `jet`, if any.
         transpose: ``transpose(cotangent, *operands, **params)``, where it is linear.
-        expansions: for a parameter that only the derivatives need to see, a function
-            ``(primitive, *operands, **params)`` that binds an equal call without it.
         multiple_results: whether it returns a sequence.
     """
     primitive = Primitive(name)
@@ -98,7 +96,7 @@ def define(
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, batch, primitive)
     if taylor is not None:
         jet.jet_rules[primitive] = functools.partial(taylor, primitive)
-    rule = functools.partial(_lower, expansions or {}, routes)
+    rule = functools.partial(lower, routes)
     mlir.register_lowering(primitive, functools.partial(rule, "other"))
     for platform in PLATFORMS:
         mlir.register_lowering(primitive, functools.partial(rule, platform), platform)

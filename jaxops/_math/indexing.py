@@ -65,6 +65,26 @@ def to_positions(indices: Array, size: Any, mode: str, wrap_negative: bool = Tru
     return index.astype(result)
 
 
+class Resolver(NamedTuple):
+    """`to_positions` with its options. By default an index is its own position, or is dropped."""
+
+    size: Any
+    mode: str = "fill"
+    wrap_negative: bool = False
+
+    def __call__(self, indices: Array) -> Array:
+        return to_positions(indices, *self)
+
+    def for_kernel(self, indices: Array) -> tuple[Array, "Resolver"]:
+        """Indices that a kernel can load, and what it must still do to each.
+
+        A kernel that resolves them itself saves a pass over the indices.
+        """
+        return (
+            (indices, self) if indices.dtype == np.int32 else (self(indices), Resolver(self.size))
+        )
+
+
 class Lookup(NamedTuple):
     """Positions along one axis of a table, from `to_positions`, with the lax ops that use them."""
 

@@ -102,6 +102,17 @@ REDUCTIONS = {
 """By name. "softmax" gives the maximum, and the sum of ``exp(term - maximum)``."""
 
 
+def added_to(base: Array | None, sums: Array, dtype: Any) -> Array:
+    """`sums` plus `base` if there is one, rounded to `dtype`.
+
+    Where a sum is 0, `base` keeps its bits. An addition would lose the sign of a zero, and on a CPU
+    a subnormal.
+    """
+    if base is None:
+        return sums.astype(dtype)
+    return jnp.where(sums == 0, base, (sums + base.astype(sums.dtype)).astype(dtype))
+
+
 def is_tie(term: Array, extreme: Array) -> Array:
     """Whether a term shares the gradient of the maximum or minimum of its group."""
     return (term == extreme) | ((term != term) & (extreme != extreme))

@@ -17,7 +17,7 @@ VALID = {
 }
 
 OF_EVERY_OP = [
-    ({"implementation": "cuda"}, ValueError, "implementation .* 'pallas'; got 'cuda'"),
+    ({"implementation": "cuda"}, ValueError, "implementation .* 'llvm'; got 'cuda'"),
     ({"deterministic": 1}, ValueError, "deterministic must be True or False; got 1"),
     ({"out_sharding": "x"}, ValueError, "out_sharding must be .* got 'x'"),
     ({"out_sharding": jax.P("x")}, ValueError, "out_sharding must name explicit axes"),

@@ -1,6 +1,4 @@
-"""The sums on one CPU device: each way to add, the seams between chunks, and memory."""
-
-import re
+"""The sums that "auto" takes on a CPU, at sizes with many tasks: their accuracy and memory."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +6,6 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core import compat
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="These are a CPU's routes.")
 
@@ -66,15 +63,10 @@ def test_a_long_sum_does_not_drift(count, width, size):
     assert_close(total, (np.arange(size) == 1)[:, None] * np.full(width, count / 10))
 
 
-def test_ones_are_counted_past_the_precision_of_float32():
-    count = 2 * 10**7
-    assert jaxops.segment_sum(np.ones(count, "f4"), np.zeros(count, "i4"), 2)[0] == count
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("width", "size"), [(2, 50), (13, 50), (37, 50), (37, 9000), (37, 99000)])
 def test_crowded_and_even_rows_are_added_to_a_table(width, size, dtype):
-    count = 12007  # A prime, so that the last chunk overlaps the one before.
+    count = 12007
     table, updates = draw((size, width), dtype), draw((count, width), dtype, 1)
     add = jax.jit(lambda *xs: jaxops.scatter_add(*xs, wrap_negative_indices=False))
     for ids in skewed(count, size), np.arange(count, dtype="i4") - 1:
@@ -99,49 +91,10 @@ def test_a_long_sum_into_a_far_longer_table_does_not_drift(size):
         assert_close(total, wide(table) + sums(terms, ids, size))
 
 
-@pytest.mark.parametrize("size", [700, 1500])
-def test_halves_that_may_each_have_a_row_to_themselves(size):
-    table, terms = draw((size, 200), "bfloat16"), draw((600, 200), "bfloat16", 1)
-    weights = draw(600, "bfloat16", 2)
-
-    @jax.jit
-    def both(ids):
-        added = jaxops.scatter_add(table, ids, terms, wrap_negative_indices=False)
-        options = {"weights": weights, "segment_ids": ids, "num_segments": size}
-        return added, jaxops.gather_reduce(terms, np.arange(600), **options)
-
-    apart = np.random.default_rng(0).permutation(size)[:600].astype("i4")
-    apart[[0, 7, 8, 599]] = -1, size, size, -1
-    for ids in apart, np.where(np.arange(600) == 598, apart[1], apart):
-        added, weighted = both(ids)
-        assert_close(added, wide(table) + sums(terms, ids, size))
-        assert_close(weighted, sums(wide(terms) * wide(weights)[:, None], ids, size))
-
-
-@pytest.mark.parametrize("width", [1, 2])
-@pytest.mark.parametrize("outer", [1, 5])
-def test_plain_sums_of_a_batch_or_of_columns_are_one_scatter_of_rows(outer, width):
-    x, updates = draw((3, outer, 7, width)), draw((3, outer, 9, width), seed=1)
-    ids = skewed((3, 9), 7)
-    options = {"axis": 1, "wrap_negative_indices": False, "deterministic": False}
-    add = jax.jit(jax.vmap(lambda *args: jaxops.scatter_add(*args, **options)))
-    expected = [[sums(part, own, 7) for part in member] for member, own in zip(updates, ids)]
-    assert_close(add(x, ids, updates), wide(x) + expected)
-    [table] = re.findall(r"= f32\[(.*?)\]\S* scatter\(", add.lower(x, ids, updates).as_text("hlo"))
-    assert table == f"21,{outer * width}"
-
-
 def test_a_donated_batch_of_tables_is_not_copied():
     add = jax.vmap(lambda *args: jaxops.scatter_add(*args, deterministic=False))
     specs = ((8, 10**5, 4), "f4"), ((8, 50), "i4"), ((8, 50, 4), "f4")
     assert temporary_bytes(add, *specs, donate_argnums=0) < 10**5
-
-
-def test_sums_that_may_drift_need_nothing_beside_their_result():
-    def total(x, ids):
-        return jaxops.segment_sum(x, ids, 1000, deterministic=False)
-
-    assert temporary_bytes(total, ((10**5, 3), "f4"), ((10**5,), "i4")) < 1000
 
 
 @pytest.mark.parametrize("width", [1, 40])
@@ -171,7 +124,7 @@ def test_weights_are_not_rounded_to_the_dtype_of_the_result():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_messages_and_their_gradients_span_chunks(dtype):
+def test_messages_and_their_gradients(dtype):
     x, weights = draw((60, 2, 20), dtype), draw((12007, 2), dtype, 1)
     ct, senders, receivers = draw((50, 2, 20), dtype, 2), skewed(12007, 60), skewed(12007, 50, 1)
 
@@ -190,28 +143,6 @@ def test_messages_and_their_gradients_span_chunks(dtype):
     assert_close(in_weights, (sent * received).sum(-1))
 
 
-@pytest.mark.parametrize("reduce", ["sum", "max"])
-@pytest.mark.parametrize("size", [20, 200], ids=["long runs", "short runs"])
-def test_sorted_edges_count_once_wherever_their_runs_start(size, reduce):
-    """Two graphs have empty rows, padding at each end, and an infinite row that one edge reads."""
-    rng, count = np.random.default_rng(0), 3001
-    x, senders = -draw((2, 60, 48)), rng.integers(-3, 59, (2, count))
-    receivers = np.sort(rng.choice(np.setdiff1d(range(-1, size + 1), [0, 5, 6]), (2, count)))
-    receivers[1] = np.minimum(receivers[1], size - 1)  # Its last run ends within a block.
-    x[:, 59], senders[:, 1000], senders[:, -1] = np.inf, 59, 3
-
-    def messages(x, senders, ids):
-        options = {"segment_ids": ids, "num_segments": size, "segments_are_sorted": True}
-        return jaxops.gather_reduce(x, senders, reduce=reduce, **options)
-
-    for result, table, sources, ids in zip(
-        jax.vmap(messages)(x, senders, receivers), x, senders, receivers
-    ):
-        runs = [wide(table)[sources[(ids == k) & (sources >= 0)]] for k in range(size)]
-        expected = [getattr(run, reduce)(0) if len(run) else np.zeros(48) for run in runs]
-        assert_close(result, expected)
-
-
 def test_a_long_weighted_bag_does_not_drift():
     count = 100_003
     weights, offsets = np.full(count, 0.1, "f4"), np.int32([0, 3, count])
@@ -219,22 +150,6 @@ def test_a_long_weighted_bag_does_not_drift():
         np.ones((2, 32), "f4"), np.ones(count, "i4"), weights=weights, offsets=offsets
     )
     assert_close(total, np.outer([0.3, 10_000], np.ones(32)))
-
-
-def test_edges_that_are_not_promised_to_be_sorted_may_lie_anywhere():
-    x, senders, ids = draw((9, 64)), skewed(5000, 9) % 9, skewed(5000, 20, 1)
-    total = jaxops.gather_reduce(x, senders, segment_ids=ids, num_segments=20)
-    assert_close(total, sums(x[senders], ids, 20))
-
-
-@pytest.mark.parametrize("length", [3, 33, 61])
-@pytest.mark.parametrize("reduce", ["sum", "max"])
-def test_short_and_long_bags_leave_out_padding(length, reduce):
-    x, bags = -draw((40, 50)), np.random.default_rng(0).integers(-9, 49, (101, length))
-    bags[:, 0] %= 40
-    kept = ((bags >= 0) & (bags < 40))[..., None]
-    rows = np.where(kept, wide(x)[bags % 40], 0 if reduce == "sum" else -np.inf)
-    assert_close(jaxops.gather_reduce(x, bags, reduce=reduce), getattr(rows, reduce)(1))
 
 
 def test_the_gradient_of_a_few_rows_needs_no_second_table():
@@ -249,21 +164,15 @@ def test_the_gradient_of_a_few_rows_needs_no_second_table():
 def test_a_donated_table_is_not_copied(dtype):
     rows, dtype = 2**20, jnp.dtype(dtype)
     specs = ((rows, 64), dtype), ((256,), "i4"), ((256, 64), dtype)
-    for_each_row = 4 * (compat.WIDENS_BFLOAT16 and dtype == jnp.bfloat16)
-    needed = temporary_bytes(jaxops.scatter_add, *specs, donate_argnums=0)
-    assert needed < 500_000 + for_each_row * rows
+    assert temporary_bytes(jaxops.scatter_add, *specs, donate_argnums=0) < 500_000
 
 
-def test_a_donated_table_is_not_copied_between_two_sums_and_nothing_is_sorted_ahead():
+def test_a_donated_table_is_not_copied_between_two_sums():
     def twice(x, indices, updates):
         return jaxops.scatter_add(jaxops.scatter_add(x, indices, updates), indices + 1, updates)
 
     specs = ((2**20, 64), "f4"), ((256,), "i4"), ((256, 64), "f4")
-    program = compiled(twice, *specs, donate_argnums=0)
-    assert program.memory_analysis().temp_size_in_bytes < 10**6
-    rare, _, always = program.as_text().partition("\nENTRY")
-    assert " sort(" in rare
-    assert " sort(" not in always
+    assert temporary_bytes(twice, *specs, donate_argnums=0) < 10**6
 
 
 def test_messages_do_not_store_a_row_for_each_edge():
@@ -276,3 +185,21 @@ def test_messages_do_not_store_a_row_for_each_edge():
     edges, width = 2**20, 256
     specs = ((1024, width), "f4"), ((edges,), "f4"), ((edges,), "i4"), ((edges,), "i4")
     assert temporary_bytes(jax.grad(loss, (0, 1)), *specs) < edges * width * 4 / 16
+
+
+@pytest.mark.parametrize("route, most", [("auto", 2**20), ("xla", 10**9)])
+def test_many_bags_of_narrow_rows_are_not_stored(route, most):
+    """The rows would take 2.3 GB."""
+
+    def bags(x, indices):
+        return jaxops.gather_reduce(x, indices, implementation=route)
+
+    assert temporary_bytes(bags, ((2**18, 16), "f4"), ((10**6, 36), "i4")) < most
+
+
+def test_sums_with_the_same_ids_share_one_sort():
+    def both(x, y, ids):
+        return jaxops.segment_sum(x, ids, 99), jaxops.segment_max(y, ids, 99)
+
+    program = compiled(both, ((5000, 40), "f4"), ((5000, 40), "f4"), ((5000,), "i4"))
+    assert program.as_text().count("jaxops_cpu_kernel") == 3

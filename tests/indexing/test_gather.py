@@ -347,7 +347,7 @@ def test_raise_on_traced_indices_needs_checkify():
         ({"axis": None}, ValueError, "axis must be an integer.* got None"),
         ({"axis": 0.0}, ValueError, "axis must be an integer.* got 0.0"),
         ({"mode": "drop"}, ValueError, "mode .* 'fill', 'clip', 'wrap', 'raise'; got 'drop'"),
-        ({"implementation": "cuda"}, ValueError, "implementation .* 'pallas'; got 'cuda'"),
+        ({"implementation": "cuda"}, ValueError, "implementation .* 'llvm'; got 'cuda'"),
         ({"deterministic": "no"}, ValueError, "deterministic must be True or False; got 'no'"),
         ({"out_sharding": "x"}, ValueError, "out_sharding must be a NamedSharding.* got 'x'"),
         ({"fill_value": [1.0]}, ValueError, "fill_value must be a scalar"),

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 from jaxops import gather
-from jaxops._math import sorted_sums
 from jaxops._math.indexing import Lookup
+from jaxops._sums import sorted_sums
 
 gpu_only = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 

@@ -12,10 +12,9 @@ from ways import (
     XLA,
     assert_rounded_once,
     assert_within_ulps,
-    both_routes,
     draw,
+    every_route,
     every_way,
-    every_xla_way,
     maximum_and_gradient,
     padded,
     reduced,
@@ -24,13 +23,12 @@ from ways import (
 )
 
 from cases import widen
-from jaxops import gather_reduce
-from jaxops._kernels.gpu import reduce_runs
-from jaxops._ops.indexing.routes import edges_xla
-from jaxops._ops.indexing.routes.xla_sums import NARROW
+from jaxops import gather_reduce, segment_max, segment_min
+from targets import jaxops_equations
 
 INF, NAN = np.inf, np.nan
-WIDE = NARROW + 1
+WIDE = 5
+"""A GPU gathers narrower rows before it sums them."""
 
 
 def weighted(cotangent, x, indices, weights, ids=None, **options):
@@ -118,14 +116,14 @@ def test_padding_adds_nothing_whatever_its_weight_or_the_rows_at_the_ends(way, g
         assert_rounded_once(result, exact)
 
 
-@both_routes
+@every_route
 @pytest.mark.parametrize(
     "table, shape, heads, groups, dtype",
     [
         ((7,), (5,), 0, None, "float32"),
         ((7, 33), (2, 3, 1), 0, None, "float16"),
         ((7, 264), (3, 9), 0, None, "bfloat16"),
-        ((7, 6), (2, reduce_runs.LONGEST_EQUAL_RUN + 1), 0, None, "float32"),
+        ((7, 6), (2, 129), 0, None, "float32"),
         ((7, 3, 5), (4, 2), 1, None, "complex64"),
         ((7, 2, 3), (20,), 2, 4, "float32"),
         ((7, 2, 8), (300,), 1, 2, "bfloat16"),
@@ -165,7 +163,7 @@ def test_rows_that_tie_for_a_maximum_share_its_gradient(way, groups, rng):
     np.testing.assert_allclose(results[1], reduced(shares, indices, 6), rtol=0, atol=4e-6)
 
 
-@both_routes
+@every_route
 def test_a_maximum_propagates_nan_and_counts_1000_bfloat16_ties(way):
     x, indices = np.ones((1001, 1), jnp.bfloat16), np.arange(2000, dtype="i4").reshape(2, 1000)
     x[1000], indices[1, 1] = NAN, 0
@@ -207,7 +205,7 @@ def test_the_result_has_the_promoted_type_or_the_given_one(
         assert_rounded_once(result, getattr(np, reduce)(terms, 1), expected)
 
 
-@both_routes
+@every_route
 def test_the_gradient_in_the_weights_of_an_int8_table(way, rng):
     cotangent, x, indices, weights = problem(rng, (5, 48), (3, 4))
 
@@ -225,7 +223,7 @@ def test_weak_types_are_those_of_a_product():
     assert not gather_reduce(weak, [0, 1], dtype="float32").weak_type
 
 
-@both_routes
+@every_route
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int64"])
 def test_indices_of_any_dtype_with_300_rows_and_400_bags(way, dtype, rng):
     arguments = problem(rng, (300, WIDE), (400, 2))
@@ -255,7 +253,7 @@ def test_empty_operands(reduce, table, shape, groups, rng):
             assert_rounded_once(result, np.zeros(like.shape))
 
 
-@both_routes
+@every_route
 @pytest.mark.parametrize("mapped", range(4), ids=["x", "indices", "weights", "ids"])
 def test_the_gradient_of_a_vmap_over_one_operand(way, mapped, rng):
     """The gradient of an operand that is not mapped is a sum over the batch."""
@@ -281,12 +279,52 @@ def test_the_gradient_of_a_vmap_over_one_operand(way, mapped, rng):
         assert_rounded_once(result, each if is_mapped else each.sum(0))
 
 
-@every_xla_way
-@pytest.mark.parametrize("row, heads", [((11,), 0), ((3, 5), 1)], ids=str)
-def test_blocks_of_columns_of_which_the_last_overlaps(way, row, heads, rng, monkeypatch):
-    monkeypatch.setattr(edges_xla, "_BLOCK_ELEMENTS", 1)
-    monkeypatch.setattr(edges_xla, "_FEWEST_COLUMNS", 4)
-    check(way, problem(rng, (6, *row), (150,), heads, 2))
+@every_route
+def test_second_derivatives_of_sorted_segments(way, rng):
+    """The transposes swap the ends of the edges, so the promise must move to the sources."""
+    arguments = problem(rng, (6, 40), (90,), groups=4)
+    cotangent, x, indices, weights, ids = *arguments[:4], np.sort(arguments[4])
+
+    def in_x(x, weights, **options):
+        options["segments_are_sorted"] = True
+        return weighted(cotangent, x, indices, weights, ids, **options)[2]
+
+    _, gradient = way(with_gradient(in_x), weights, x, weights)
+    assert_rounded_once(gradient, expected_weighted(cotangent, x, indices, weights, ids)[1])
+
+
+def test_the_transpose_of_the_dot_products_moves_the_promise_to_the_sources(rng):
+    cotangent, x, indices, weights, ids = problem(rng, (6, 2), (9,), groups=4)
+
+    def loss(x):
+        return weighted(cotangent, x, indices, weights, ids, segments_are_sorted=True)[2].sum()
+
+    *_, last = jaxops_equations(jax.make_jaxpr(jax.grad(loss))(x).jaxpr)
+    assert last.params["dims"].sorted_ends == (True, False)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "uint32", "bool"])
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_sum_of_integers_has_the_dtype_of_jnp_sum(dtype, x64):
+    x = np.full((1, 1), 100, dtype)
+    with jax.enable_x64(x64):
+        for weights in None, x.repeat(3, 1):
+            total = gather_reduce(x, [[0, 0, 0]], weights=weights)
+            assert_rounded_once(
+                total, [[3 * int(x[0, 0]) ** (1 if weights is None else 2)]], jnp.sum(x).dtype
+            )
+
+
+@every_way
+def test_a_nan_wins_the_maximum_of_one_long_bag_or_segment(way):
+    x, ids = np.ones(4097, "f4"), np.zeros(4097, "i4")
+    x[2000] = NAN
+
+    def extremes(x, ids, **options):
+        bag = gather_reduce(x, jnp.arange(len(x)), reduce="max", **options)
+        return [bag, *(op(x, ids, 1, **options)[0] for op in (segment_max, segment_min))]
+
+    assert np.isnan(way(extremes, x, ids)).all()
 
 
 @pytest.mark.parametrize("form", ["bags", "segments"])

@@ -19,8 +19,9 @@ from cases import assert_close, expected_gradient
 from jaxops._core import lowering
 from jaxops._core.primitive import of_operands
 from jaxops._core.target import Target, sharing_devices
-from jaxops._math import sorted_sums
-from jaxops._ops.indexing.routes import edges_xla, gpu_sums, xla_sums
+from jaxops._ops.indexing.routes import sums
+from jaxops._sums import choice, in_lax, on_gpu, products
+from jaxops._sums.in_steps import Blocks, Gathered
 from meshes import collectives_in, cpu_mesh, float_scatter_adds, place
 from processes import run_python
 from targets import GPUS
@@ -262,40 +263,57 @@ SETTINGS = {
 }
 
 
+@pytest.fixture
+def ran(monkeypatch):
+    """``ran(change)`` lists each problem with its method, and runs ``change(method)``."""
+
+    def record(change=lambda method: method):
+        found = []
+
+        @dataclasses.dataclass(frozen=True)
+        class Recorded:
+            method: object
+
+            def run(self, target, problem, operands):
+                found.append((problem, self.method))
+                return change(self.method).run(target, problem, operands)
+
+        monkeypatch.setattr(sums, "choose", lambda *args: Recorded(choice.choose(*args)))
+        jax.clear_caches()
+        return found
+
+    yield record
+    jax.clear_caches()
+
+
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("name", ["gather", "messages"])
-def test_each_shard_takes_the_route_of_one_device(name, setting, pretend, monkeypatch):
-    pretend(GPUS["rocm"])  # It has no kernels, so it sorts.
-    kinds, wrap = SETTINGS[setting]
-    counts, summer = [], sorted_sums.summer
-    monkeypatch.setattr(
-        sorted_sums, "summer", lambda lookup: counts.append(lookup.count) or summer(lookup)
-    )
-    monkeypatch.setattr(xla_sums, "NARROW", 0)
+@pytest.mark.parametrize("route", ["auto", "llvm"])
+def test_each_shard_takes_the_route_of_one_device(name, setting, route, pretend, ran):
+    if route == "auto":
+        pretend(GPUS["rocm"])  # It has no kernels, so it sums in lax ops.
+    (kinds, wrap), found = SETTINGS[setting], ran()
     wrap = functools.partial(wrap, op=OPS[name])
-    program, _ = run_and_check(name, cpu_mesh(*kinds), TENSOR_PARALLEL, wrap=wrap)
-    assert set(counts) == {32 // 4}
+    options = {"implementation": route} if name == "messages" else {}
+    program, _ = run_and_check(name, cpu_mesh(*kinds), TENSOR_PARALLEL, wrap=wrap, **options)
+    assert {problem.extents.count for problem, _ in found} == {32 // 4}
+    assert ("jaxops_cpu_kernel" in program.as_text()) == ((name, route) == ("messages", "llvm"))
     assert {kind for kind, _ in collectives_in(program)} == {"all-reduce"}
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
-def test_a_shard_runs_the_kernel_where_one_device_would(pretend, monkeypatch, deterministic):
+def test_a_shard_runs_the_kernel_where_one_device_would(pretend, ran, deterministic):
     """The kernels' interpreter cannot run there, so this only records the launch."""
     pretend(GPUS["cuda"])
-    shapes = []
-
-    def reduced(reduction, updates, indices, resolve, extents, dtype, *_):
-        shapes.append(updates.shape)
-        return [jnp.zeros((extents.size, extents.width), dtype)]
-
-    monkeypatch.setattr(gpu_sums, "reduced", reduced)
+    found = ran(lambda method: in_lax.Empty())
     op = OPS["gather"]
     args = place(cpu_mesh(AUTO), arrays(op, 16, 32), specs(op, TENSOR_PARALLEL))
     function = with_gradients(functools.partial(op.ours, 16, deterministic=deterministic))
     lowered = jax.jit(function).lower(*args)
     lowered.compile()
     assert (BY_SHARD in lowered.as_text()) == deterministic
-    assert shapes == [(32 // 4, WIDTH // 2)] * deterministic
+    launched = [(*x.edges, *x.row) for x, method in found if isinstance(method, on_gpu.IntegerSums)]
+    assert launched == [(32 // 4, WIDTH // 2)] * deterministic
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
@@ -336,11 +354,17 @@ def test_an_export_runs_on_a_mesh():
 
 @pytest.mark.parametrize("name", ["gather", "messages", "largest-messages"])
 @pytest.mark.parametrize("layout", ["data-parallel", "tensor-parallel"])
-def test_the_routes_of_a_tpu_gather_nothing(name, layout, pretend, monkeypatch):
+def test_the_routes_of_a_tpu_gather_nothing(name, layout, pretend, ran):
     pretend(Target("tpu"))
-    # As for large arrays, whose columns are taken a block at a time.
-    monkeypatch.setattr(edges_xla, "_BLOCK_ELEMENTS", 1)
-    monkeypatch.setattr(edges_xla, "_FEWEST_COLUMNS", 2)
+
+    def in_blocks(method):
+        """As for large arrays, whose columns are taken a block at a time."""
+        is_gathered = isinstance(method, Gathered | products.GatheredProducts)
+        return (
+            dataclasses.replace(method, blocks=Blocks(2, WIDTH // 2, 1)) if is_gathered else method
+        )
+
+    ran(in_blocks)
     program, _ = run_and_check(name, cpu_mesh(AUTO), LAYOUTS[layout], 8, 96)
     assert {kind for kind, _ in collectives_in(program)} == {"all-reduce"}
 
@@ -551,6 +575,9 @@ def test_partial_results_keep_their_precision_and_their_nans(kind):
     ids = np.int32([0, 1] * 4)
     halves, specials, ids = place(cpu_mesh(kind), (halves, specials, ids), [P("x")] * 3)
     np.testing.assert_array_equal(np.float32(jaxops.segment_sum(halves, ids * 0, 2)), [772, 0])
+    options = {"segment_ids": ids * 0, "num_segments": 2}
+    total = jaxops.gather_reduce(jnp.ones(2, halves.dtype), ids, weights=halves, **options)
+    np.testing.assert_array_equal(np.float32(total), [772, 0])
     for extreme in jaxops.segment_max, jaxops.segment_min:
         np.testing.assert_array_equal(extreme(specials, ids, 2), [np.nan, -np.inf])
         np.testing.assert_array_equal(extreme(specials, ids * 0, 1), [np.nan])
@@ -583,7 +610,7 @@ sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "x"), jax.P("
 args = jax.device_put((np.zeros(2, "f4"), np.int32([0, 1, 2, 2]), np.ones(4, "f4")), sharding)
 
 def program(mode):
-    return jax.jit(lambda *args: jaxops.scatter_add(*args, mode=mode))
+    return jax.jit(lambda *args: jaxops.scatter_add(*args, mode=mode, implementation="llvm"))
 
 with warnings.catch_warnings(record=True) as caught:
     program("drop").lower(*args)
@@ -595,10 +622,11 @@ events = collections.Counter()
 jax.monitoring.register_event_listener(lambda name, **_: events.update([name.split("/")[-1]]))
 for mode, sums in {"drop": [1, 1], "clip": [1, 3], "wrap": [3, 1]}.items():
     assert program(mode)(*args).tolist() == sums
+assert program("clip")(*jax.device_get(args)).tolist() == [1, 3]
 print(json.dumps(events))
 """
 
 
 def test_the_persistent_cache_tells_programs_apart_and_finds_them_again(tmp_path):
     first, second = (json.loads(run_python(USE_CACHE, tmp_path)) for _ in range(2))
-    assert first["cache_misses"] == second["cache_hits"] == 3
+    assert first["cache_misses"] == second["cache_hits"] == 4

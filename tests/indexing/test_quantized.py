@@ -1,8 +1,21 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from ways import XLA, Way, assert_rounded_once, assert_within_ulps, draw, padded, reduced, rows_at
+from ways import (
+    PALLAS,
+    XLA,
+    Way,
+    assert_rounded_once,
+    assert_within_ulps,
+    draw,
+    every_route,
+    padded,
+    reduced,
+    rows_at,
+)
 
 from jaxops import Quantized, gather, gather_reduce
 
@@ -273,3 +286,34 @@ def test_gather_reduce_of_no_rows_and_in_float64(reduce):
     with jax.enable_x64():
         row = gather_reduce(Quantized(BYTES, 0.1, 0), [1], reduce=reduce, dtype="f8")
     assert_rounded_once(row, BYTES[1] * 0.1, "float64")
+
+
+@every_route
+def test_values_at_the_zero_point_sum_to_nothing(way, rng):
+    count = 2000 if way == PALLAS else 10000
+    values, weights = np.full((count, 8), 128, "u1"), rng.uniform(0, 1, count).astype("f4")
+
+    def sums(values, scale, weights, **options):
+        tables = Quantized(values, 0.1, 128), Quantized(values, scale, 128)
+        return [gather_reduce(x, np.arange(count), weights=weights, **options) for x in tables]
+
+    assert not np.any(way(sums, values, weights[:, None] + 1, weights))
+
+
+@every_route
+@pytest.mark.parametrize("shape", [(), (2, 1), (1, 6)], ids=str)
+def test_huge_weights_give_what_dequantizing_first_gives(way, shape):
+    values, weights = (
+        np.uint8([[0, 99, 100, 101, 102, 255]] * 2),
+        np.float32([[np.inf], [3e36], [-3e36]]),
+    )
+
+    def bags(scale, weights, **options):
+        x = Quantized(values, scale, 100)
+        return gather_reduce(x, np.ones((3, 1), "i4"), weights=weights, **options)
+
+    for size in 0.01, 1000:
+        scale = np.float32(size * np.linspace(1, 2, math.prod(shape))).reshape(shape)
+        with np.errstate(all="ignore"):
+            expected = np.float32(((values - 100.0) * scale)[1] * weights.astype("f8"))
+        np.testing.assert_allclose(way(bags, scale, weights), expected, rtol=5e-7)

@@ -9,8 +9,8 @@ import pytest
 from jax.experimental import checkify
 from ways import (
     assert_rounded_once,
-    both_routes,
     draw,
+    every_route,
     every_way,
     padded,
     reduced,
@@ -30,7 +30,7 @@ def positions(indices, size, mode, wrap_negative):
 MODES = [("fill", True), ("fill", False), ("clip", True), ("clip", False), ("wrap", False)]
 
 
-@both_routes
+@every_route
 @pytest.mark.parametrize("mode, wrap_negative", MODES)
 def test_scatter_add_is_the_adjoint_of_gather_in_each_mode(way, mode, wrap_negative, rng):
     x, updates = draw(rng, (2, 4, 3)), draw(rng, (2, 3, 7, 3))
@@ -93,7 +93,7 @@ def test_a_donated_table_is_changed_in_place(route):
     assert_rounded_once(result, 1 + reduced(np.full((3, 8), 2), np.array([7, 7, 999]), 1000))
 
 
-@both_routes
+@every_route
 def test_int8_indices_along_an_axis_of_300(way):
     x, indices = np.arange(300, dtype="f4"), np.int8([-1, 127, -128, -1])
     at = np.array([299, 127, 172, 299])
@@ -130,7 +130,7 @@ def test_a_promise_about_each_member_of_a_batch_is_none_about_the_whole(way, pro
     assert_rounded_once(gradient, reduced(cotangent, indices, 5), "bfloat16")
 
 
-@both_routes
+@every_route
 @pytest.mark.parametrize("mode", ["clip", "wrap"])
 def test_promises_are_about_the_indices_before_the_mode_moves_them(way, mode):
     x, indices = np.zeros(3, jnp.bfloat16), np.arange(12, dtype="i4")
@@ -146,7 +146,7 @@ def along_axis(cotangent, x, indices, axis):
     return x.ravel()[origin], reduced(cotangent, origin, x.size).reshape(x.shape)
 
 
-@both_routes
+@every_route
 @pytest.mark.parametrize(
     "shape, index_shape, axis",
     [
@@ -221,7 +221,32 @@ def test_sums_in_place_between_slices(width, route, rng):
     np.testing.assert_array_equal(sliced, [expected[1]] * 2)
 
 
-def test_a_kernel_that_works_in_place_is_kept_from_slices():
-    specs = [jax.ShapeDtypeStruct(*x) for x in (((999, 64), "f4"), ((9,), "i4"), ((9, 64), "f4"))]
-    text = jax.jit(scatter_add).trace(*specs).lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("optimization_barrier") == 2 * text.count("output_operand_aliases = [#") > 0
+@every_way
+@pytest.mark.parametrize("size, width", [(3, 1), (3, 40), (900, 40)])
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_the_updates_are_summed_before_they_meet_a_large_element(way, size, width, dtype):
+    x, ones = np.full((size, width), 2**24, dtype), np.ones((60, width), dtype)
+    expected = widen(x) + 60 * (np.arange(size) == 1)[:, None]
+    assert_rounded_once(way(scatter_add, x, np.ones(60, "i4"), ones), expected, dtype)
+
+
+@every_way
+@pytest.mark.parametrize("size, count, width", [(4, 3, 2), (4, 300, 2), (4, 300, 40), (1, 3, 2)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_rows_that_no_index_names_keep_their_bits(way, size, count, width, dtype):
+    x = np.resize(np.float32([1e-40, -0.0]), (size, width)).astype(jnp.dtype(dtype))
+    result = way(scatter_add, x, np.full(count, 1, "i4"), np.ones((count, width), x.dtype))
+    assert np.delete(result, slice(1, 2), 0).tobytes() == np.delete(x, slice(1, 2), 0).tobytes()
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_the_gradient_of_broadcast_halves_is_rounded_once(mapped):
+    x, ids, tenth = jnp.zeros((5, 4), jnp.bfloat16), np.zeros(3000, "i4"), jnp.bfloat16(0.1)
+
+    def added(updates):
+        if mapped:
+            return jax.vmap(lambda i: scatter_add(x, i, updates))(ids).sum(0)
+        return scatter_add(x, ids, updates)
+
+    [gradient] = jax.vjp(added, tenth)[1](jnp.full(x.shape, tenth))
+    assert_rounded_once(gradient, 12000 * float(tenth), "bfloat16")

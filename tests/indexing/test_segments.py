@@ -9,8 +9,8 @@ from ways import (
     XLA,
     assert_rounded_once,
     assert_within_ulps,
-    both_routes,
     draw,
+    every_route,
     every_way,
     maximum_and_gradient,
     padded,
@@ -110,7 +110,7 @@ def test_1000_bfloat16_ties_share_the_gradient(way, rng):
     assert_rounded_once(gradient, 1 / np.array([1000, 3001])[ids], "bfloat16")
 
 
-@both_routes
+@every_route
 @pytest.mark.parametrize("op, sign", [(segment_max, 1), (segment_min, -1)])
 def test_only_an_empty_segment_is_filled_and_the_fill_never_ties(way, op, sign):
     data, ids = sign * np.float32([5, 1, -INF]), np.int32([0, 1, 3])
@@ -120,7 +120,7 @@ def test_only_an_empty_segment_is_filled_and_the_fill_never_ties(way, op, sign):
     assert_rounded_once(gradient, [1, 2, 8])
 
 
-@both_routes
+@every_route
 @pytest.mark.parametrize("size", [1, 7])
 def test_the_maximum_of_rows_and_its_gradient(way, size, rng):
     data, ids, cotangent = draw(rng, (9, 5, 3)), padded(rng, (9, 5), size), draw(rng, (size, 3))
@@ -147,7 +147,7 @@ def test_softmax_of_long_segments_of_halves(way, rng):
     assert_within_ulps(shares, softmax(data, ids, 3), "bfloat16", 0.501)
 
 
-@both_routes
+@every_route
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32", "int64", "uint64"])
 def test_ids_of_any_dtype_along_an_axis_of_300(way, dtype, rng):
     info = np.iinfo(dtype)
@@ -222,7 +222,7 @@ def test_empty_operands(op, count, size, width):
         assert_rounded_once(gradient, 0 * data)
 
 
-@both_routes
+@every_route
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (1, 1)], ids=str)
 def test_vmap_of_a_softmax_over_sorted_ids(way, in_axes, rng):
     data, ids = draw(rng, (3, 40, 2)), np.sort(padded(rng, (3, 40), 4))

@@ -36,7 +36,7 @@ class Way:
             with tracing_settings(self.target):
                 lowered = traced.lower()
         # Optimizing the interpreter's code for a kernel takes far longer than running it.
-        stands_in = not ON_GPU and self != XLA
+        stands_in = not ON_GPU and self not in (XLA, LLVM)
         return lowered.compile({"xla_backend_optimization_level": 0} if stands_in else None)
 
     def __call__(self, function, *args, **options):
@@ -52,8 +52,8 @@ class Way:
             return jax.device_get(compiled(*operands))
 
 
-XLA, PALLAS = Way("xla"), Way("pallas")
-ROUTES = {"xla": XLA, "pallas": PALLAS}
+XLA, PALLAS, LLVM = Way("xla"), Way("pallas"), Way("llvm")
+ROUTES = {"xla": XLA, "pallas": PALLAS} | ({} if ON_GPU else {"llvm": LLVM})
 OTHER_TARGETS = {
     "cuda": Way("xla", Target("cuda", x64=True)),
     "cuda-without-x64": Way("xla", Target("cuda")),
@@ -69,7 +69,7 @@ def over_ways(ways):
     return pytest.mark.parametrize("way", ways.values(), ids=ways)
 
 
-every_way, every_xla_way, both_routes = map(over_ways, (WAYS, XLA_WAYS, ROUTES))
+every_way, every_xla_way, every_route = map(over_ways, (WAYS, XLA_WAYS, ROUTES))
 
 
 def draw(rng, shape, dtype="float32"):

@@ -13,9 +13,10 @@ from jax import Array, lax
 
 from jaxops._accelerate.patterns.access import count_at, shared_params
 from jaxops._accelerate.patterns.factors import Dims, aligned
-from jaxops._core.primitive import bind
 from jaxops._math.indexing import position_dtype, to_positions
-from jaxops._ops.indexing.primitives.edges import gather_dot_p, gather_sum_p
+from jaxops._ops.indexing.edge_dims import EdgeDims
+from jaxops._ops.indexing.primitives.edges import bind_edges, gather_dot_p, gather_sum_p
+from jaxops._sums.problem import Operands
 
 _MANY_TERMS = 16
 """With so many terms in each sum, a pass over the sums costs less than a weight for each term."""
@@ -80,10 +81,11 @@ def _weights(options: Sum, operands: Iterator[Array], edges: tuple, row: tuple) 
 
 
 def _params(options: Sum, rank: int, modes: Any, are_sorted: Any) -> dict[str, Any]:
-    params = {"batch_dims": rank - 1, "dtype": options.dtype, "sorted_ends": tuple(are_sorted)}
-    if "promise" in modes:
-        params["clipped_ends"] = tuple(mode == "promise" for mode in modes)
-    return params | shared_params(options.deterministic, options.alone)
+    clipped: Any = tuple(mode == "promise" for mode in modes)
+    dims = EdgeDims(rank - 1, sorted_ends=tuple(are_sorted), clipped_ends=clipped)
+    return {"dims": dims, "dtype": options.dtype} | shared_params(
+        options.deterministic, options.alone
+    )
 
 
 def _filled(rows: Rows, end: _End, weights: list[Array], sums: int) -> tuple[str, list[Array], Any]:
@@ -121,11 +123,9 @@ def into_segments(options: Sum, *arrays: Array) -> Array:
     mode, weights, spoilt = _filled(rows, source, weights, size)
     targets = _positions(next(operands), size, access.mode)
     params = _params(options, len(edges), (mode, access.mode), (rows.is_sorted, access.is_sorted))
-    params |= {
-        "table": (*[1] * (len(edges) - 1), size),
-        "weighting": "weights" if weights else "none",
-    }
-    total = bind(gather_sum_p, source.table, source.positions, targets, *weights, **params)
+    params["table"] = (*[1] * (len(edges) - 1), size)
+    terms = Operands(source.table, source.positions, targets, *weights)
+    total = bind_edges(gather_sum_p, terms, **params)
     if spoilt is None:
         return total.reshape(access.table)
     places = jnp.where(spoilt.reshape(*edges, -1).any(-1), targets, -1)
@@ -152,12 +152,10 @@ def over_edges(options: Sum, *arrays: Array) -> Array:
     source = _end(rows, iter([table, in_bags(indices)]), len(groups) + 1, len(shape))
     mode, weights, spoilt = _filled(rows, source, weights, math.prod(source.positions.shape[:-1]))
     params = _params(options, len(groups) + 1, (mode, "fill"), (False, False))
-    params |= {
-        "table": (*source.positions.shape[:-1], 1),
-        "weighting": "weights" if weights else "none",
-    }
+    params["table"] = (*source.positions.shape[:-1], 1)
     targets = jnp.zeros((1,) * source.positions.ndim, np.int32)
-    total = bind(gather_sum_p, source.table, source.positions, targets, *weights, **params)
+    terms = Operands(source.table, source.positions, targets, *weights)
+    total = bind_edges(gather_sum_p, terms, **params)
     if spoilt is not None:
         total = _plus_nan(total, spoilt.any(len(groups), keepdims=True))
     return _in_order(total, shape, kept)
@@ -178,7 +176,7 @@ def dot_products(options: Sum, *arrays: Array) -> Array:
     modes = ["promise" if spoilt else rows.mode for spoilt, rows in zip(spoils, options.rows)]
     params = _params(options, rank, modes, (rows.is_sorted for rows in options.rows))
     (x, sources, _), (y, targets, _) = ends
-    dots = bind(gather_dot_p, x, sources, targets, y, head_dims=heads, **params)
+    dots = bind_edges(gather_dot_p, Operands(x, sources, targets, y=y), head_dims=heads, **params)
     for end, other, spoilt, mode in zip(ends, ends[::-1], spoils, modes[::-1]):
         if end.outside is None:
             continue

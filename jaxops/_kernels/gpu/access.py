@@ -1,15 +1,12 @@
 """Loads and stores that the indexing kernels share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jax import Array
 
 from jaxops._kernels.gpu.threads.program import VECTOR_BYTES, Buffer
-
-Resolve = Callable[[Array], Array]
-"""Turns an index into a position. A kernel that does so itself saves a pass over the indices."""
 
 
 def load_offset(buffer: Buffer, at: Array) -> Array:
@@ -23,6 +20,17 @@ def load_run(buffer: Buffer, offset: Any, count: int, dtype: np.dtype) -> list[A
     return [
         x for k in range(0, count, step) for x in buffer.load(offset + k if k else offset, step)
     ]
+
+
+def load_zero_points(
+    buffer: Buffer, like: Any, row: Array, column: Array, count: int, width: int
+) -> list[Array]:
+    """`Terms.zero_point` for `count` elements of one head, in a table with rows of this width."""
+    rows, parts = like.shape
+    first = row * parts if rows > 1 else row * 0
+    if parts == width:
+        return load_run(buffer, first + column, count, like.dtype)
+    return buffer.load(first + column // (width // parts) if parts > 1 else first) * count
 
 
 def store_run(

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._kernels.gpu.access import load_offset, load_run
+from jaxops._kernels.gpu.access import load_offset, load_run, load_zero_points
 from jaxops._kernels.gpu.threads.launch import launch_tree
 from jaxops._kernels.gpu.threads.program import LANES, VECTOR_BYTES, WARP, Buffer, Thread
+from jaxops._kernels.terms import Terms
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.reductions import pairwise
 
@@ -19,11 +20,13 @@ _VECTORS = 4
 """Vectors of each table that a thread loads before it uses the first."""
 
 
-def dot_rows(tables: tuple[Array, Array], rows: tuple[Array, Array], dtype: np.dtype) -> Array:
+def dot_rows(first: Terms, second: Terms, dtype: np.dtype) -> Array:
     """The ``(entries, heads)`` products for real tables of the shape ``(size, heads, width)``.
 
-    `rows` has a flat array for each table. The product is 0 if either row is outside its table.
+    A product is 0 if either row is outside its table. Only the first may have a zero point.
     """
+    tables, rows = (first.table, second.table), (first.sources, second.sources)
+    zero_point = first.zero_point
     _, heads, width = tables[0].shape
     working, products = working_dtype(dtype), rows[0].size * heads
     vector = math.gcd(width, 8, *(VECTOR_BYTES // x.dtype.itemsize for x in tables))
@@ -37,10 +40,8 @@ def dot_rows(tables: tuple[Array, Array], rows: tuple[Array, Array], dtype: np.d
         product, member = jnp.minimum(number // team, products - 1), number % team
         own = [load_offset(buffer, product // heads) for buffer in operands[1]]
         inside = (own[0] < len(tables[0])) & (own[1] < len(tables[1]))
-        firsts = [
-            (jnp.minimum(row, len(table) - 1) * heads + product % heads) * width
-            for row, table in zip(own, tables)
-        ]
+        known = [jnp.minimum(row, len(table) - 1) for row, table in zip(own, tables)]
+        firsts = [(row * heads + product % heads) * width for row in known]
 
         def term(at: Array) -> Array:
             column = (jnp.minimum(at, vectors - 1) if vectors % (team * each) else at) * vector
@@ -48,6 +49,10 @@ def dot_rows(tables: tuple[Array, Array], rows: tuple[Array, Array], dtype: np.d
                 [x.astype(working) for x in load_run(buffer, first + column, vector, table.dtype)]
                 for buffer, first, table in zip(operands[0], firsts, tables)
             )
+            if zero_point is not None:
+                place = known[0], product % heads * width + column
+                zeros = load_zero_points(operands[2], zero_point, *place, vector, heads * width)
+                left = [x - zero.astype(working) for x, zero in zip(left, zeros)]
             total = pairwise(operator.add, list(map(operator.mul, left, right)))
             return jnp.where(at < vectors, total, 0) if vectors % (team * each) else total
 
@@ -63,4 +68,4 @@ def dot_rows(tables: tuple[Array, Array], rows: tuple[Array, Array], dtype: np.d
 
     result = jax.ShapeDtypeStruct((rows[0].size, heads), dtype)
     blocks = math.ceil(products * team / LANES)
-    return launch_tree("dot_rows", blocks, body, (tables, rows), [result])[0]
+    return launch_tree("dot_rows", blocks, body, (tables, rows, zero_point), [result])[0]

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._kernels.gpu.access import Resolve
 from jaxops._kernels.gpu.threads.launch import launch
 from jaxops._kernels.gpu.threads.program import LANES, VECTOR_BYTES, Buffer, Program, Thread
-from jaxops._math.indexing import Extents
+from jaxops._math.indexing import Extents, Resolver
 
 _VECTORS = 2
 """Vectors that a thread loads before it stores the first."""
@@ -50,7 +49,7 @@ def _fill_words(fill: np.ndarray, word: np.dtype, width: int) -> list[Any]:
 
 
 def _direct(
-    extents: Extents, words: int, width: int, fill: list[Any], resolve: Resolve
+    extents: Extents, words: int, width: int, fill: list[Any], resolve: Resolver
 ) -> tuple[Any, int]:
     """Rows of `words` words, moved as vectors of `width`."""
     batch, outer, size, count, _ = extents
@@ -93,7 +92,7 @@ def _in_rounds(thread: Thread, items: int, load: Any, store: Any) -> None:
 
 
 def _staged(
-    extents: Extents, word: np.dtype, index_bytes: int, fill: Any, resolve: Resolve
+    extents: Extents, word: np.dtype, index_bytes: int, fill: Any, resolve: Resolver
 ) -> tuple[Any, int]:
     """Rows of one word, a block for each slice of the table."""
     batch, outer, size, count, _ = extents
@@ -125,7 +124,7 @@ def _staged(
 
 
 def gather(
-    table: Array, indices: Array, resolve: Resolve, extents: Extents, fill: np.ndarray
+    table: Array, indices: Array, resolve: Resolver, extents: Extents, fill: np.ndarray
 ) -> Array:
     """The ``(batch, outer, count, width)`` rows, with `fill` for a dropped index."""
     batch, outer, size, count, width = extents

@@ -8,40 +8,28 @@ Atomics on a large table are the main cost. So there, the terms that are exact a
 are added in the first pass. It marks where it left others, and the second pass reads only those.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._kernels.gpu.access import Resolve, load_run
+from jaxops._kernels.gpu.access import load_run
 from jaxops._kernels.gpu.threads.launch import launch_tree
 from jaxops._kernels.gpu.threads.program import LANES, Buffer, Thread
 from jaxops._math import fixed_point
-from jaxops._math.indexing import Extents
+from jaxops._math.indexing import Extents, Resolver
 
-_SHARED_SUMS = 8192
-"""The most sums of one block. They take 96 KiB, and some GPUs allow 99."""
-_MOST_PARTS = 4
-"""The most blocks that share out a slice of the table. Each reads all of the slice's updates."""
 _SLICE_THREADS = 1024
-_CACHED_SUMS = 4096
-"""The addresses whose atomics a block gathers. They take up to 64 KiB."""
-_CACHE_THREADS = 1024
-_BLOCKS = 264
-"""The most blocks of a pass over all the updates: two for each multiprocessor of an H100."""
 _IN_FLIGHT = 4
 """Elements that a thread loads before it uses the first."""
-_COMMON_SCALE_FROM = 2**21
-"""With fewer updates, the common scale costs more than the atomics that it saves."""
-_SAMPLE = 64, 256
-"""The sample for the common scale: how many evenly spread stretches, and the updates in each."""
 
 Update = Callable[[Array, Array, Array, Array], Array | None]
 """``update(slice, place, is_kept, value)`` takes one element, bound for that place in a slice.
@@ -50,29 +38,33 @@ It may return whether to mark the element for a later pass.
 """
 
 
-def can_sum(dtype: np.dtype, extents: Extents) -> bool:
-    """Whether these kernels can sum such updates."""
-    batch, outer, size, count, width = extents
-    return (
-        dtype.name in ("float16", "bfloat16", "float32")
-        and count <= fixed_point.MOST_TERMS
-        and batch * outer * size * width < 2**31
-    )
+@dataclasses.dataclass(frozen=True)
+class Atomics:
+    """How the kernels work.
 
+    Attributes:
+        passes: one kernel "by slice", or two with "own scales" or a "common scale".
+        shared_sums: the most sums of a block that has a slice. They take 96 KiB, and some GPUs
+            allow 99.
+        cached_sums: the addresses whose atomics any other block gathers. They take up to 64 KiB.
+        blocks: the most such blocks: two for each multiprocessor of an H100.
+        threads: the threads of each.
+        sample: for the common scale, how many evenly spread stretches, and the updates in each.
+    """
 
-def sums_by_slice(extents: Extents) -> bool:
-    """Whether one kernel does it all. That needs many slices, or little work in each."""
-    batch, outer, size, count, width = extents
-    busy = batch * outer >= 64 or count * width <= 2**14
-    return busy and size * width <= _SHARED_SUMS * _MOST_PARTS
+    passes: Literal["by slice", "own scales", "common scale"]
+    shared_sums: int = 8192
+    cached_sums: int = 4096
+    blocks: int = 264
+    threads: int = 1024
+    sample: tuple[int, int] = 64, 256
 
-
-def stays_in_shared_memory(extents: Extents) -> bool:
-    """Whether every update is added in shared memory, and read only once in each pass."""
-    batch, outer, size, _, width = extents
-    if sums_by_slice(extents):
-        return size * width <= _SHARED_SUMS
-    return batch * outer * size * width <= _CACHED_SUMS
+    def stays_in_shared_memory(self, extents: Extents) -> bool:
+        """Whether every update is added in shared memory, and read only once in each pass."""
+        batch, outer, size, _, width = extents
+        if self.passes == "by slice":
+            return size * width <= self.shared_sums
+        return batch * outer * size * width <= self.cached_sums
 
 
 class _Updates:
@@ -82,7 +74,7 @@ class _Updates:
     """
 
     def __init__(
-        self, updates: Array, indices: Array, resolve: Resolve, extents: Extents, stride: int
+        self, updates: Array, indices: Array, resolve: Resolver, extents: Extents, stride: int
     ) -> None:
         self.arrays, self.resolve, self.extents = (updates, indices), resolve, extents
         self.stride = stride
@@ -174,10 +166,10 @@ def _join_words(words: Sequence[Buffer], at: Array) -> Array:
     return (high << 32) | low
 
 
-def _by_slice(updates: _Updates, dtype: np.dtype) -> Array:
+def _by_slice(atomics: Atomics, updates: _Updates, dtype: np.dtype) -> Array:
     batch, outer, size, count, width = updates.extents
     sums, spare = size * width, fixed_point.spare_bits(count)
-    parts = math.ceil(sums / _SHARED_SUMS)
+    parts = math.ceil(sums / atomics.shared_sums)
     share = math.ceil(sums / parts)
     work = max(share, updates.slice_vectors) / 4
     threads = min(_SLICE_THREADS, LANES * 2 ** math.ceil(math.log2(math.ceil(work / LANES))))
@@ -217,6 +209,7 @@ Destination = Callable[[int, Array], None]
 
 
 def _pass(
+    atomics: Atomics,
     name: str,
     updates: _Updates,
     scales: Any,
@@ -233,9 +226,12 @@ def _pass(
     """
     slices, slice_sums = math.prod(updates.extents[:2]), updates.extents.size * updates.stride
     sums, vectors = slices * slice_sums, slices * updates.slice_vectors
-    threads, all_cached = _CACHE_THREADS, sums <= _CACHED_SUMS
+    threads, all_cached = atomics.threads, sums <= atomics.cached_sums
     tile = threads * updates.at_once
-    share, slots = tile * math.ceil(vectors / (_BLOCKS * tile)), min(sums, _CACHED_SUMS)
+    share, slots = (
+        tile * math.ceil(vectors / (atomics.blocks * tile)),
+        min(sums, atomics.cached_sums),
+    )
     first_words = list(itertools.accumulate((np.dtype(d).itemsize // 4 for d in dtypes), initial=0))
 
     def slot_of(address: Array) -> Array:
@@ -318,29 +314,29 @@ def _pass(
     return launch_tree(name, blocks, body, (updates.arrays, scales, only), results, shared, threads)
 
 
-def _by_own_scales(updates: _Updates, spare: int) -> Array:
+def _by_own_scales(atomics: Atomics, updates: _Updates, spare: int) -> Array:
     def find(thread: Thread, _: None, address: Array, x: Array, to: Destination) -> None:
         to(0, fixed_point.magnitude(x))
 
     def add(thread: Thread, largest: Buffer, address: Array, x: Array, to: Destination) -> None:
         to(0, fixed_point.encode(x, largest.load(address)[0], spare))
 
-    [largest] = _pass("find_scales", updates, None, [np.uint32], find)
-    [total] = _pass("sum_integers", updates, largest, [np.uint64], add)
+    [largest] = _pass(atomics, "find_scales", updates, None, [np.uint32], find)
+    [total] = _pass(atomics, "sum_integers", updates, largest, [np.uint64], add)
     return fixed_point.decode(total, largest, spare)
 
 
-def _sampled_scale(values: Array) -> Array:
+def _sampled_scale(values: Array, stretches: int, length: int) -> Array:
     """A finite scale at which most updates are exact. Any scale keeps the bound on the error."""
-    stretches = min(_SAMPLE[0], values.size)
+    stretches = min(stretches, values.size)
     lines = values.reshape(-1)[: values.size // stretches * stretches].reshape(stretches, -1)
-    sample = lines[:, : _SAMPLE[1]].astype(np.float32)
+    sample = lines[:, :length].astype(np.float32)
     return fixed_point.magnitude(jnp.where(jnp.isfinite(sample), sample, 0)).max().reshape(1)
 
 
-def _by_common_scale(updates: _Updates, spare: int) -> Array:
+def _by_common_scale(atomics: Atomics, updates: _Updates, spare: int) -> Array:
     values = updates.arrays[0]
-    common = _sampled_scale(values)
+    common = _sampled_scale(values, *atomics.sample)
     # The low bits of a 16-bit float are zero, so it stays exact further below the scale.
     exact_bits = spare + np.finfo(np.float32).nmant - jnp.finfo(values.dtype).nmant
 
@@ -361,26 +357,34 @@ def _by_common_scale(updates: _Updates, spare: int) -> Array:
         thread.when(is_left(scales[0], x), add)
 
     kinds = np.uint64, np.uint32
-    exact, largest, marks = _pass("sum_exact", updates, common, kinds, add_or_find, to_mark=is_left)
-    [rest] = _pass("sum_integers", updates, (common, largest), [np.uint64], add_rest, only=marks)
+    exact, largest, marks = _pass(
+        atomics, "sum_exact", updates, common, kinds, add_or_find, to_mark=is_left
+    )
+    [rest] = _pass(
+        atomics, "sum_integers", updates, (common, largest), [np.uint64], add_rest, only=marks
+    )
     # The two parts may cancel, so neither is rounded to float32 on its own.
     decode = functools.partial(fixed_point.decode, spare=spare, dtype=np.float64)
     return (decode(exact, common) + decode(rest, largest)).astype(np.float32)
 
 
 def summed(
-    updates: Array, indices: Array, resolve: Resolve, extents: Extents, dtype: np.dtype
+    atomics: Atomics,
+    updates: Array,
+    indices: Array,
+    resolve: Resolver,
+    extents: Extents,
+    dtype: np.dtype,
 ) -> Array:
     """The table of sums, rounded once to `dtype`. Its shape is for the caller to set."""
     batch, outer, size, count, width = extents
     flat = functools.partial(_Updates, updates, indices, resolve, extents)
-    if sums_by_slice(extents):
-        return _by_slice(flat(width), dtype)
-    is_cached = stays_in_shared_memory(extents)
+    if atomics.passes == "by slice":
+        return _by_slice(atomics, flat(width), dtype)
+    is_cached = atomics.stays_in_shared_memory(extents)
     # A row's atomics cost by the 32-byte sectors of memory that they touch, and a sector holds four
     # sums. One sum of padding keeps a row of 3 in one sector, and a row of 7 in two.
     stride = width + (width % 4 == 3 and not is_cached)
-    is_costly = not is_cached and updates.size >= _COMMON_SCALE_FROM
-    method = _by_common_scale if is_costly else _by_own_scales
-    table = method(flat(stride), fixed_point.spare_bits(count))
+    method = _by_common_scale if atomics.passes == "common scale" else _by_own_scales
+    table = method(atomics, flat(stride), fixed_point.spare_bits(count))
     return table.reshape(batch, outer, size, stride)[..., :width].astype(dtype)

@@ -10,19 +10,20 @@ overlap, so no two share a slot.
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._kernels.gpu.access import load_offset, load_run, store_run
+from jaxops._kernels.gpu.access import load_offset, load_run, load_zero_points, store_run
 from jaxops._kernels.gpu.runs import Runs
 from jaxops._kernels.gpu.threads.launch import launch_each, real_view
 from jaxops._kernels.gpu.threads.program import Buffer, Thread
-from jaxops._kernels.gpu.tiling import Tiling, Work, for_runs, level_shifts
+from jaxops._kernels.gpu.tiling import Sizes, Tiling, Work, for_runs, level_shifts
 from jaxops._kernels.parts import is_complex
+from jaxops._kernels.terms import Terms
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.reductions import Reduction, State, is_tie
 
@@ -30,35 +31,6 @@ _IN_FLIGHT = 32
 """Elements that a thread loads before it uses the first. More would cost it resident neighbours."""
 _UNROLL = 4
 """The most terms that it loads at once, from runs of any length."""
-
-LONGEST_EQUAL_RUN = 128
-"""Runs of equal lengths have no levels, so they must be short."""
-
-
-class Terms(NamedTuple):
-    """What the entries stand for. Inside a kernel, each array is a `Buffer`.
-
-    Attributes:
-        table: ``(outer, rows, width)``. The outer slices share the entries.
-        sources: the row of `table` for each entry, where any number outside it makes no term. By
-            default, the entry's own number.
-        order: in place of `sources`, rows that are known to be in the table.
-        weights: ``(entries, heads)``, a real factor for each of that many equal parts of a row.
-        ties: arrays like `table` and like the result. A term counts only where the two are equal.
-    """
-
-    table: Any
-    sources: Any = None
-    order: Any = None
-    weights: Any = None
-    ties: Any = None
-
-
-def obstacle(dtype: np.dtype) -> str | None:
-    """Why the kernel cannot give a result of this dtype, or None."""
-    if dtype.itemsize < (2 if jnp.issubdtype(dtype, jnp.inexact) else 4):
-        return f"there is no kernel that reduces {dtype}"
-    return None
 
 
 Read = Callable[[Array], list[State]]
@@ -68,8 +40,10 @@ Read = Callable[[Array], list[State]]
 class _Reducer:
     """The kernels of one call."""
 
-    def __init__(self, reduction: Reduction, terms: Terms, runs: Runs, dtype: np.dtype) -> None:
-        self.reduction, self.terms, self.runs = reduction, terms, runs
+    def __init__(
+        self, sizes: Sizes, reduction: Reduction, terms: Terms, runs: Runs, dtype: np.dtype
+    ) -> None:
+        self.sizes, self.reduction, self.terms, self.runs = sizes, reduction, terms, runs
         self.outer, self.source_rows, width = terms.table.shape
         self.width = width * (1 + is_complex(terms.table))
         self.heads = 1 if terms.weights is None else terms.weights.shape[1]
@@ -85,7 +59,9 @@ class _Reducer:
             self.width // self.heads,
             self.source.itemsize,
         )
-        self.shifts = [] if runs.rows is None else level_shifts(self.work, self.working.itemsize)
+        self.shifts = (
+            [] if runs.rows is None else level_shifts(sizes, self.work, self.working.itemsize)
+        )
         # The levels lie one after another in one array, for each part of the state.
         *self.first_slots, self.slots = itertools.accumulate(
             (runs.length >> shift for shift in self.shifts), initial=0
@@ -134,6 +110,15 @@ class _Reducer:
             source = load_offset(listed, entry) if listed else entry
             known = jnp.minimum(source, self.source_rows - 1) if terms.sources else source
             values = load_row(terms.table, self.terms.table, known)
+            if terms.zero_point:
+                own = outer * self.source_rows + known if self.outer > 1 else known
+                where = terms.zero_point, self.terms.zero_point, own
+                zeros = [
+                    zero
+                    for column in columns
+                    for zero in load_zero_points(*where, column, tiling.vector, self.width)
+                ]
+                values = [x - zero.astype(self.working) for x, zero in zip(values, zeros)]
             if terms.weights:
                 heads = [c // self.work.head_width for c in columns] if self.heads > 1 else [0]
                 weights = [
@@ -237,7 +222,7 @@ class _Reducer:
             slots = jax.ShapeDtypeStruct((self.outer, self.slots, self.width), self.working)
             levels = self._add_level(level, levels or [slots] * len(self.identity))
         tasks, stored = self.runs.tasks, real_view(dtype)
-        tiling = for_runs(self.work, stored.itemsize)
+        tiling = for_runs(self.sizes, self.work, stored.itemsize)
 
         def work(thread: Thread, number: Array, operands: Any, *tables: Buffer) -> None:
             terms, runs, levels = operands
@@ -275,10 +260,15 @@ class _Reducer:
 
 
 def reduce_runs(
-    reduction: Reduction, terms: Terms, runs: Runs, dtype: np.dtype, base: Array | None = None
+    sizes: Sizes,
+    reduction: Reduction,
+    terms: Terms,
+    runs: Runs,
+    dtype: np.dtype,
+    base: Array | None = None,
 ) -> list[Array]:
     """An ``(outer, runs.size, width)`` table for each part of the state, rounded once to `dtype`.
 
     A sum may be added in place to a table `base`. Runs that are found `by_entry` must be.
     """
-    return _Reducer(reduction, terms, runs, dtype).tables(dtype, base)
+    return _Reducer(sizes, reduction, terms, runs, dtype).tables(dtype, base)

@@ -14,9 +14,6 @@ from jaxops._kernels.gpu.access import load_offset
 from jaxops._kernels.gpu.threads.launch import launch_each
 from jaxops._kernels.gpu.threads.program import Buffer, Thread
 
-MOST_ENTRIES = 2**31 - 2**20
-"""The bounds of a run are stored in 32 bits."""
-
 
 def _static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)

@@ -5,6 +5,7 @@ by one, and then in the neighbouring sorted runs, by bisection. That is more wor
 but XLA's takes a dozen launches, which is what counts for short arrays.
 """
 
+import dataclasses
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -19,15 +20,6 @@ from jaxops._kernels.gpu.threads.launch import launch_each, launch_tree
 from jaxops._kernels.gpu.threads.program import LANES, VECTOR_BYTES, Buffer, Thread
 from jaxops._math.indexing import position_dtype, sort_rows, to_positions
 from jaxops._math.reductions import pairwise
-
-_LONGEST = 2**18
-"""Longer arrays go to XLA's sort."""
-_TILE = 1024
-"""The most keys in a tile of the first pass."""
-_FIRST_PASS_STEPS = 2**25
-"""The most comparisons of the first pass, unless a tile has only `LANES` keys. They take 5 µs."""
-_WAYS = 8
-"""The most runs that a later pass merges. A pass of 16 took twice as long."""
 
 RowOf = Callable[[Array, Array], Array]
 """``row_of(index, entry)`` is the row, or the table's size, for the index at a place in the list.
@@ -130,24 +122,43 @@ def _merge(run: int, ways: int, *arrays: Array) -> list[Array]:
     return launch_each("merge", length, work, arrays, results)
 
 
-def sort(
-    indices: Array, row_of: RowOf | None, size: int, payload: Array | None
-) -> tuple[Array, Array]:
-    """The rows of flat indices in ascending order, with their payload or else their origin.
+@dataclasses.dataclass(frozen=True)
+class Sort:
+    """The sort, with its sizes.
 
-    Without `row_of` the indices are the rows, and those outside ``[0, size)`` may stay as they are.
+    Attributes:
+        longest: longer arrays go to XLA's sort.
+        tile: the most keys in a tile of the first pass.
+        first_pass_steps: the most comparisons of that pass, unless a tile has only `LANES` keys.
+            They take 5 µs.
+        ways: the most runs that a later pass merges. A pass of 16 took twice as long.
     """
-    length = indices.size
-    if length > _LONGEST and row_of is None and size >= 2**16:
-        return sort_rows(indices, size, payload)
-    row_of = row_of or (lambda index, _: to_positions(index, size, "fill", wrap_negative=False))
-    if length > _LONGEST:
-        return sort_rows(row_of(indices, lax.iota(np.uint32, length)), size, payload)
-    largest = int(np.clip(2 ** math.floor(math.log2(_FIRST_PASS_STEPS / length)), LANES, _TILE))
-    passes = max(0, math.ceil(math.log2(length / largest) / math.log2(_WAYS)))
-    run = max(LANES, 2 ** math.ceil(math.log2(length / _WAYS**passes)))
-    rows, payload = _sort_tiles(run, indices, row_of, size, payload)
-    while run < length:
-        ways = min(_WAYS, math.ceil(length / run))
-        (rows, payload), run = _merge(run, ways, rows, payload), run * ways
-    return rows, payload
+
+    longest: int = 2**18
+    tile: int = 1024
+    first_pass_steps: int = 2**25
+    ways: int = 8
+
+    def __call__(
+        self, indices: Array, row_of: RowOf | None, size: int, payload: Array | None
+    ) -> tuple[Array, Array]:
+        """The rows of flat indices in ascending order, with their payload or else their origin.
+
+        Without `row_of` the indices are the rows, and those outside the table may stay as they are.
+        """
+        length = indices.size
+        if length > self.longest and row_of is None and size >= 2**16:
+            return sort_rows(indices, size, payload)
+        row_of = row_of or (lambda index, _: to_positions(index, size, "fill", wrap_negative=False))
+        if length > self.longest:
+            return sort_rows(row_of(indices, lax.iota(np.uint32, length)), size, payload)
+        largest = int(
+            np.clip(2 ** math.floor(math.log2(self.first_pass_steps / length)), LANES, self.tile)
+        )
+        passes = max(0, math.ceil(math.log2(length / largest) / math.log2(self.ways)))
+        run = max(LANES, 2 ** math.ceil(math.log2(length / self.ways**passes)))
+        rows, payload = _sort_tiles(run, indices, row_of, size, payload)
+        while run < length:
+            ways = min(self.ways, math.ceil(length / run))
+            (rows, payload), run = _merge(run, ways, rows, payload), run * ways
+        return rows, payload

@@ -1,5 +1,6 @@
 """How the kernels of `reduce_runs` share out their work. The figures are from an H200."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -10,20 +11,33 @@ from jax import Array
 
 from jaxops._kernels.gpu.threads.program import VECTOR_BYTES, WARP, Thread
 
-_LARGE = 2**22
-"""A result with fewer elements needs all the threads that it can get, so each takes one vector."""
-_TURNS = 8
-"""The most rows, or parts of rows, that a thread takes in turn if runs are short. All but the first
-find their indices in the cache, which took the gradient of bags in bfloat16 from 321 to 248 µs."""
-_TURN_THREADS = 2**22
-"""With fewer threads than this, the few that have crowded rows would finish long after the rest."""
-_STREAMING_FROM = 2**26
-"""A result of this many bytes would push out of the cache the rows that are read many times."""
-_CACHE_BYTES = 2**23
-"""The part of a table that stays in the cache. Strips of this size took the gradient of the
-experts' combine from 529 to 349 µs. They still helped at 8 times the size."""
-_LEVEL_BYTES = 2**24
-"""The memory that the levels may take, if the indices and the result take less."""
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """The sizes that a tiling is fitted to.
+
+    Attributes:
+        large: a result with fewer elements needs all the threads that it can get, so each takes
+            one vector.
+        turns: the most rows, or parts of rows, that a thread takes in turn if runs are short. All
+            but the first find their indices in the cache, which took the gradient of bags in
+            bfloat16 from 321 to 248 µs.
+        turn_threads: with fewer threads than this, the few that have long runs would finish long
+            after the rest.
+        streaming_from: a result of this many bytes would push out of the cache the rows that are
+            read many times.
+        cache_bytes: the part of a table that stays in the cache. Strips of this size took the
+            gradient of the experts' combine from 529 to 349 µs. They still helped at 8 times the
+            size.
+        level_bytes: the memory that the levels may take, if the indices and the result take less.
+    """
+
+    large: int = 2**22
+    turns: int = 8
+    turn_threads: int = 2**22
+    streaming_from: int = 2**26
+    cache_bytes: int = 2**23
+    level_bytes: int = 2**24
 
 
 class Work(NamedTuple):
@@ -101,40 +115,41 @@ class Tiling(NamedTuple):
                 run()
 
 
-def _strips(work: Work, narrowest: int) -> int:
+def _strips(sizes: Sizes, work: Work, narrowest: int) -> int:
     """How many strips, each a multiple of these many bytes, keep often-read rows in the cache."""
     strips, row_bytes = 1, work.width * work.itemsize
     if work.entries < 2 * work.sources or work.head_width % 8:
         return 1
     table_bytes = work.sources * row_bytes
-    while table_bytes > strips * _CACHE_BYTES and row_bytes % (2 * strips * narrowest) == 0:
+    while table_bytes > strips * sizes.cache_bytes and row_bytes % (2 * strips * narrowest) == 0:
         strips *= 2
-    return strips if table_bytes <= 8 * strips * _CACHE_BYTES else 1
+    return strips if table_bytes <= 8 * strips * sizes.cache_bytes else 1
 
 
-def for_runs(work: Work, result_itemsize: int) -> Tiling:
+def for_runs(sizes: Sizes, work: Work, result_itemsize: int) -> Tiling:
     """The tiling of the kernel that gives the result."""
     elements = work.outer * work.tasks * work.width
-    if elements < _LARGE:
+    if elements < sizes.large:
         return Tiling.of(work)
     # Short runs have few loads to overlap, so a thread takes more of a row.
     is_short = work.entries < 3 * work.tasks
-    strips = _strips(work, 512 if is_short else 256)
+    strips = _strips(sizes, work, 512 if is_short else 256)
     is_narrow = work.width // strips * work.itemsize <= 512
     tiling = Tiling.of(work, 4 if is_short and is_narrow else 2, strips)
     threads = work.outer * strips * work.tasks * tiling.across
     return tiling._replace(
-        turns=max(1, min(_TURNS, threads // _TURN_THREADS)) if is_short else 1,
-        streaming=work.entries > work.sources and elements * result_itemsize >= _STREAMING_FROM,
+        turns=max(1, min(sizes.turns, threads // sizes.turn_threads)) if is_short else 1,
+        streaming=work.entries > work.sources
+        and elements * result_itemsize >= sizes.streaming_from,
     )
 
 
-def level_shifts(work: Work, working_itemsize: int) -> list[int]:
+def level_shifts(sizes: Sizes, work: Work, working_itemsize: int) -> list[int]:
     """The base-2 logarithm of the span of each level."""
     length, row_bytes = work.entries, work.outer * work.width * working_itemsize
     # A short span gives a small problem more threads, and a long one leaves fewer idle.
     span = 32 if length * row_bytes < 2**27 else 64
-    allowed = max(_LEVEL_BYTES, 8 * length, work.tasks * row_bytes)
+    allowed = max(sizes.level_bytes, 8 * length, work.tasks * row_bytes)
     while span < 256 and length // span * row_bytes > allowed:
         span *= 2
     if length <= 2 * span:

@@ -19,9 +19,9 @@ from jaxops._core.operands import (
     inexact_type,
     operand,
 )
-from jaxops._core.primitive import bind
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import position_dtype, to_positions
+from jaxops._ops.indexing.edge_dims import EdgeDims
 from jaxops._ops.indexing.gather import gather
 from jaxops._ops.indexing.indices import (
     Indices,
@@ -31,12 +31,13 @@ from jaxops._ops.indexing.indices import (
     known_values,
 )
 from jaxops._ops.indexing.options import OutSharding, checked_flag, frozen, shared_params
-from jaxops._ops.indexing.primitives.edges import gather_max_p, gather_sum_p
+from jaxops._ops.indexing.primitives.edges import bind_edges, gather_max_p, gather_sum_p
 from jaxops._ops.indexing.primitives.slices import sharding_of
 from jaxops._ops.indexing.quantized import Quantized
 from jaxops._ops.indexing.segments import as_mean, segment_sum
 from jaxops._ops.indexing.sharding.pending_sums import second_phase
 from jaxops._ops.indexing.sharding.slices import check_rank, with_dimensions
+from jaxops._sums.problem import Operands
 
 _NAME = "gather_reduce"
 _OPERANDS = ("x", "indices", "weights", "segment_ids", "offsets")
@@ -80,7 +81,8 @@ def gather_reduce(
         segments_are_sorted: a promise that `segment_ids` rise, which is faster. Padding may lead
             or trail them. If the promise is broken, the result is unspecified.
         dtype: the result's dtype. By default it is that of ``x * weights``, where a `Quantized`
-            counts as float32. Sums run in float32 or wider, and are rounded once.
+            counts as float32. A sum of integers has the dtype of `jax.numpy.sum`. Sums of floats
+            run in float32 or wider, and are rounded once.
         deterministic: False allows atomics and running sums, which drift, where they are faster.
         out_sharding: the result's sharding on an explicit mesh.
         implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
@@ -205,29 +207,37 @@ class _Edges:
     """The groups of a call as the primitives take them. Each bag is one member of a batch."""
 
     def __init__(
-        self, indices: Array, size: Any, ids: Array | None, groups: Any, **params: Any
+        self,
+        indices: Array,
+        size: Any,
+        ids: Array | None,
+        groups: Any,
+        is_sorted: bool,
+        **params: Any,
     ) -> None:
         self.sources, self.size, self.is_bags = _as_rows(indices, size), size, ids is None
         self.batch_dims = indices.ndim - 1
+        self.dims = EdgeDims(self.batch_dims, sorted_ends=(False, is_sorted))
         self.targets = (
             jnp.zeros((1,) * indices.ndim, np.int32) if ids is None else _as_rows(ids, groups)
         )
         self.table = (*indices.shape[:-1], 1 if ids is None else groups)
         self.params = params
 
-    def reduce(self, primitive: Any, x: Array, *weights: Array, dtype: np.dtype) -> Array:
-        params = self.params | {"batch_dims": self.batch_dims, "table": self.table, "dtype": dtype}
-        if primitive is gather_sum_p:
-            params["weighting"] = "weights" if weights else "none"
+    def reduce(
+        self, primitive: Any, x: Array, weights: Any = None, zero_point: Any = None, *, dtype: Any
+    ) -> Array:
+        params = self.params | {"table": self.table, "dtype": dtype}
         dims: list[int | None] = [*range(self.batch_dims + x.ndim - self.is_bags)]
         check_rank(_NAME, params["out_sharding"], len(dims))
         if self.is_bags:
             dims.insert(self.batch_dims, None)
-        x = lax.expand_dims(x, range(self.batch_dims))
+        x, zero_point = jax.tree.map(lambda a: a[(None,) * self.batch_dims], (x, zero_point))
         shape = (*self.table, *x.shape[len(self.table) :])
         dims = [None if n == 1 else d for d, n in zip(dims, shape)]
         params["out_sharding"] = with_dimensions(params["out_sharding"], dims)
-        rows = bind(primitive, x, self.sources, self.targets, *weights, **params)
+        operands = Operands(x, self.sources, self.targets, weights, zero_point=zero_point)
+        rows = bind_edges(primitive, operands, self.dims, **params)
         return rows.squeeze(self.batch_dims) if self.is_bags else rows
 
     def counts(self, like: Array) -> Array:
@@ -241,7 +251,7 @@ class _Edges:
                 inside,
                 self.targets,
                 self.table[-1],
-                self.params["sorted_ends"][1],
+                self.dims.sorted_ends[1],
                 implementation="xla",
             )
         if sharding is not None:
@@ -249,37 +259,53 @@ class _Edges:
         return lax.expand_dims(counts, range(counts.ndim, like.ndim))
 
 
+def _scales_of_edges(edges: _Edges, scale: Array, head_dims: int) -> Array:
+    """Each edge's scales, from those of the rows. They may vary along the first `head_dims`."""
+    whole = with_dimensions(sharding_of(jax.typeof(scale)), [])
+    return gather(
+        scale.squeeze(tuple(range(head_dims + 1, scale.ndim))),
+        edges.sources,
+        fill_value=0,
+        wrap_negative_indices=False,
+        deterministic=edges.params["deterministic"],
+        out_sharding=sharding_of(jax.typeof(edges.sources)) or whole,
+        implementation="xla" if edges.params["implementation"] == "xla" else "auto",
+    )
+
+
+def _scaled(weights: Array, scale: Array) -> Array:
+    """Half of ``weights * scale``, which is finite if both are.
+
+    A value that equals its zero point then gives 0. Any other still overflows once its term is
+    doubled, as it would have if it were dequantized first.
+    """
+    half, largest = weights * (scale / 2), jnp.finfo(weights.dtype).max
+    overflows = (abs(half) > largest) & (abs(weights) <= largest)
+    return jnp.where(overflows, jnp.where(half > 0, largest, -largest), half)
+
+
 def _quantized_sum(edges: _Edges, x: Quantized, weights: Array | None, dtype: np.dtype) -> Array:
-    """Sums the bytes, with the scales in the weights, and then takes the zero points away."""
-    rank, edge_dims = len(x.shape), edges.sources.ndim
-    scale, zero_point = (lax.broadcast_to_rank(p, rank) for p in x._parameters(dtype))
-    head_dims = 0 if weights is None else weights.ndim - edge_dims
-    factor = scale[0] if scale.shape[0] == 1 else None
-    if factor is None:
+    """Sums the bytes less their zero points. Scales that differ by row go into the weights."""
+    rank, factor = len(x.shape), jnp.ones((), dtype)
+    scale = lax.broadcast_to_rank(jnp.asarray(x.scale, dtype), rank)
+    head_dims = 0 if weights is None else weights.ndim - edges.sources.ndim
+    if scale.shape[0] != 1:
         head_dims = max(head_dims, *(d for d, n in enumerate(scale.shape) if n != 1))
-        whole = with_dimensions(sharding_of(jax.typeof(scale)), [])
-        own = gather(
-            scale.squeeze(tuple(range(head_dims + 1, rank))),
-            edges.sources,
-            fill_value=0,
-            wrap_negative_indices=False,
-            deterministic=edges.params["deterministic"],
-            out_sharding=sharding_of(jax.typeof(edges.sources)) or whole,
-            implementation="xla" if edges.params["implementation"] == "xla" else "auto",
-        )
-        if weights is not None:
-            own *= lax.expand_dims(weights, range(weights.ndim, own.ndim)).astype(dtype)
-        weights = jnp.broadcast_to(own, (*edges.sources.shape, *x.shape[1 : head_dims + 1]))
-    scaled = () if weights is None else (weights,)
-    total = edges.reduce(gather_sum_p, x.values, *scaled, dtype=dtype)
-    if not isinstance(x.zero_point, int) or x.zero_point:
-        # Zero points that all rows share multiply the sum of the weights, which needs no table.
-        is_shared = zero_point.shape[0] == 1
-        own = jnp.ones((1,) * rank, dtype) if is_shared else zero_point
-        own = jnp.broadcast_to(own, (*x.shape[: head_dims + 1], *own.shape[head_dims + 1 :]))
-        offset = edges.reduce(gather_sum_p, own, *scaled, dtype=dtype)
-        total -= offset * lax.broadcast_to_rank(zero_point[0], total.ndim) if is_shared else offset
-    return total if factor is None else total * lax.broadcast_to_rank(factor, total.ndim)
+        own: Any = _scales_of_edges(edges, scale, head_dims)
+    elif weights is None:
+        own, factor = None, scale[0]
+    else:  # With the least scale in the weights, no sum overflows unless its result does.
+        own = lax.stop_gradient(scale).min()
+        factor = scale[0] / own
+    if weights is not None:
+        weights = lax.expand_dims(weights, range(weights.ndim, edges.sources.ndim + head_dims))
+        own, factor = _scaled(weights, own), 2 * factor
+    if own is not None:
+        own = jnp.broadcast_to(own, (*edges.sources.shape, *x.shape[1 : head_dims + 1]))
+    is_centred = isinstance(x.zero_point, int) and x.zero_point == 0
+    zero_point = None if is_centred else lax.broadcast_to_rank(jnp.asarray(x.zero_point), rank)
+    total = edges.reduce(gather_sum_p, x.values, own, zero_point, dtype=dtype)
+    return total * lax.broadcast_to_rank(factor, total.ndim)
 
 
 def _reads_bytes(x: Quantized, reduce: str, dtype: np.dtype) -> bool:
@@ -302,7 +328,7 @@ def _gather_reduce(
     reduce, groups, is_sorted, dtype = map(params.pop, ("reduce", "groups", "is_sorted", "dtype"))
     if offsets is not None:
         ids, is_sorted = _segments_of(offsets, indices.shape[0]), True
-    edges = _Edges(indices, x.shape[0], ids, groups, sorted_ends=(False, is_sorted), **params)
+    edges = _Edges(indices, x.shape[0], ids, groups, is_sorted, **params)
 
     factors = [
         np.float32(0) if isinstance(x, Quantized) else x,
@@ -311,6 +337,9 @@ def _gather_reduce(
     for name, factor in zip(("x", "weights"), factors):
         (check_real if reduce == "max" else check_number)(_NAME, name, factor)
     common, weak_type = (inexact_type if reduce == "mean" else common_type)(*factors)
+    if reduce == "sum" and dtype is None and not jnp.issubdtype(common, jnp.inexact):
+        total = jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((1,), common, weak_type=weak_type))
+        common, weak_type = total.dtype, total.weak_type
     common = jnp.result_type(int) if common == np.bool_ and reduce == "sum" else common
     if common.kind == "c" and dtype is not None and dtype.kind != "c":
         raise TypeError(f"{_NAME}: dtype must be complex for complex operands; got {dtype}.")

@@ -14,7 +14,7 @@ from jaxops._core.operands import check_number, common_type, convert, operand
 from jaxops._core.primitive import bind
 from jaxops._ops.indexing.indices import Indices, checked_indices, conform_lists
 from jaxops._ops.indexing.options import Mode, OutSharding, checked_axis, frozen, shared_params
-from jaxops._ops.indexing.primitives.slices import scatter_add_p, sharding_of
+from jaxops._ops.indexing.primitives.slices import repeated, scatter_add_p, sharding_of
 from jaxops._ops.indexing.sharding.pending_sums import second_phase
 
 
@@ -88,6 +88,7 @@ def _scatter_add(request: Request, x: Array, indices: Array, updates: Array) -> 
     params["out_sharding"] = params["out_sharding"] or sharding_of(jax.typeof(x))
     # JAX's sum of two bools is their "or", and XLA does not add them.
     summed = (np.dtype(np.int32), False) if common[0] == np.bool_ else common
-    x, updates = convert(x, *summed), jnp.broadcast_to(convert(updates, *summed), shape)
+    x, updates = convert(x, *summed), convert(updates, *summed)
+    updates = repeated(updates, lambda updates: jnp.broadcast_to(updates, shape))
     total = bind(scatter_add_p, updates, indices, x, batch_dims=0, size=x.shape[axis], **params)
     return convert(total, *common)

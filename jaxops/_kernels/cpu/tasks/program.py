@@ -9,7 +9,7 @@ it only as a result.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.typing import DTypeLike
 
-Carry = TypeVar("Carry")
+Carry = Any
+"""A pytree of arrays and numbers. Each keeps its shape and dtype on every path."""
 
 CACHE_LINE = 64
 

@@ -70,7 +70,7 @@ def _field(address: Any, kind: Any, path: str) -> Buffer:
     return Buffer(address + offset, (1,), np.dtype(kind) if kind is ctypes.c_int32 else _WORD)
 
 
-def _get(address: Any, kind: Any, path: str) -> Array:
+def _get(address: Any, kind: Any, path: str) -> Any:
     return _field(address, kind, path).load(0)
 
 
@@ -242,7 +242,7 @@ _LOADER = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(
 def handler_code(processor: Processor, place: Callable[[Code], int]) -> Code:
     """The handler. `place` gives the address of the helpers' code."""
     helper = place(compiler.compile_function(processor, _help, 1))
-    loader = ctypes.cast(_LOADER, ctypes.c_void_p).value
+    loader: Any = ctypes.cast(_LOADER, ctypes.c_void_p).value
     return compiler.compile_function(processor, functools.partial(_handle, helper, loader), 1)
 
 

@@ -3,63 +3,68 @@
 A table has the dimensions ``(*batch, size, *row)``. An edge has a source, which is a row of the
 table that is read, and a target. Both are ``(*batch, edges)``, and an edge with either outside its
 table counts for nothing. Any batch dimension, and that of the edges, may be 1 and then broadcasts.
-The parameter `table` is the result's ``(*batch, size)``: where it has a 1, the batch is summed.
+The parameter `dims` names the operands, and `table` is the result's ``(*batch, size)``: where that
+has a 1, the batch is summed.
 
-- ``gather_sum(x, sources, targets, ...)`` sums ``x[source]`` into the row `target` of its result.
-  With the `weighting` "weights", one more operand ``(*batch, edges, *heads)`` scales each term.
-  With "ties", two more are shaped like `x` and the result, and a term counts where they are equal.
-- ``gather_dot(x, sources, targets, y)`` is ``x[source] * y[target]``, summed within each head.
-- ``gather_max(x, sources, targets)`` is gather_sum's maximum.
+- gather_sum sums ``x[source]`` into the row `target` of its result. It may have weights, or ties.
+- gather_dot is ``x[source] * y[target]``, summed within each head.
+- gather_max is gather_sum's maximum.
 
 The transpose of gather_sum in `x` is itself with the ends of the edges swapped. That in the weights
 is gather_dot, whose transposes are gather_sum again. So they close under differentiation.
-
-The optional `clipped_ends` has a flag for the sources and one for the targets. A flagged end is
-clipped where its table is read, and still dropped where it is written, as lax does with an index
-that is promised to be in bounds.
 """
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from jaxops._core.elementwise import broadcast_like
-from jaxops._core.errors import check_option
-from jaxops._core.primitive import bind, define, is_zero
+from jaxops._core.primitive import Route, bind, define, is_zero
 from jaxops._math.dtypes import working_dtype
-from jaxops._ops.indexing.primitives.slices import bind_cotangent
-from jaxops._ops.indexing.routes import edges as routes
-from jaxops._ops.indexing.routes.edges_xla import dot_shape
+from jaxops._ops.indexing.edge_dims import EdgeDims
+from jaxops._ops.indexing.primitives.slices import as_cotangent, with_batch_in_front
+from jaxops._ops.indexing.routes import sums as routes
 from jaxops._ops.indexing.sharding import edges as sharding
 from jaxops._ops.indexing.sharding.slices import with_dimension
+from jaxops._sums import products
+from jaxops._sums.problem import Operands
 
 
-def _check_shapes(
-    avals: Sequence[ShapedArray], kinds: Sequence[str], shape: tuple, batch_dims: int
-) -> None:
+def bind_edges(primitive: Primitive, operands: Operands, dims: EdgeDims, **params: Any) -> Array:
+    """Binds one of the primitives to those operands that are not None."""
+    given = {name: x for name, x in operands._asdict().items() if x is not None}
+    dims = dataclasses.replace(dims, operands=tuple(given))
+    return bind(primitive, *given.values(), dims=dims, **params)
+
+
+def _check_shapes(avals: Sequence[ShapedArray], shape: tuple, dims: EdgeDims) -> None:
     """Refuses operands that a kernel would read outside of."""
-    x, sources, targets, *rest = avals
-    valid = len(avals) == len(kinds) - 1 and x.ndim > batch_dims
-    valid &= all(
-        a.ndim == batch_dims + 1 and a.dtype.name in ("int32", "int64") for a in (sources, targets)
+    named, rank = dims.named(avals), dims.batch_dims + 1
+    x, is_dot = named.x, named.y is not None
+    valid = x.ndim >= rank and all(
+        end.ndim == rank and end.dtype.name in ("int32", "int64") for end in named[1:3]
     )
-    shapes = [*(aval.shape for aval in avals), shape]
-    for own, kind in zip(shapes, kinds):
-        row = x.shape[batch_dims + 1 : len(own) if kind == "edges" else None]
-        valid &= own[batch_dims + 1 :] == row
-    valid &= len(rest) != 2 or (rest[0].shape, rest[1].shape) == (x.shape, shape)
+    arrays = dict(zip(dims.operands, zip((aval.shape for aval in avals), dims.kinds)))
+    zero_point, _ = arrays.pop("zero_point", (x.shape, None))
+    valid &= len(zero_point) == x.ndim and all(n in (1, m) for n, m in zip(zero_point, x.shape))
+    shapes = [*arrays.values(), (shape, "edges" if is_dot else "target")]
+    for own, kind in shapes:
+        valid &= len(own) >= rank
+        valid &= own[rank:] == x.shape[rank : len(own) if kind == "edges" else None]
+    if named.rivals is not None:
+        valid &= (named.rivals.shape, named.extremes.shape) == (x.shape, shape)
     leading = [
-        (*own[:batch_dims], own[batch_dims] if kind == "edges" else 1)
-        for own, kind in zip(shapes, kinds)
-        if valid
+        (*s[: rank - 1], s[rank - 1] if kind == "edges" else 1) for s, kind in shapes if valid
     ]
     if not valid or any(len(set(sizes) - {1}) > 1 for sizes in zip(*leading)):
         got = ", ".join(aval.str_short() for aval in avals)
@@ -67,37 +72,40 @@ def _check_shapes(
 
 
 def _result(
-    avals: Sequence[ShapedArray],
-    kinds: Sequence[str],
-    shape: tuple,
-    *,
-    batch_dims: int,
-    dtype: Any,
-    out_sharding: Any,
-    **_: Any,
+    avals: Sequence[ShapedArray], shape: tuple, dims: EdgeDims, dtype: np.dtype, out_sharding: Any
 ) -> ShapedArray:
-    _check_shapes(avals, kinds, shape, batch_dims)
-    out_sharding = out_sharding or sharding.of_result(avals, kinds, shape, batch_dims)
+    _check_shapes(avals, shape, dims)
+    out_sharding = out_sharding or sharding.of_result(avals, shape, dims)
     return avals[0].update(shape=shape, dtype=dtype, weak_type=False, sharding=out_sharding)
 
 
 def _reduce_result(
-    *avals: ShapedArray, table: tuple, weighting: str = "none", **params: Any
+    *avals: ShapedArray,
+    dims: EdgeDims,
+    table: tuple,
+    dtype: np.dtype,
+    out_sharding: Any,
+    **_: Unpack[Route],
 ) -> ShapedArray:
-    check_option("gather_reduce", "weighting", weighting, routes.SUM_KINDS)
-    shape = (*table, *avals[0].shape[len(table) :])
-    return _result(avals, routes.SUM_KINDS[weighting], shape, **params)
+    return _result(avals, (*table, *avals[0].shape[len(table) :]), dims, dtype, out_sharding)
 
 
-def _dot_result(*avals: ShapedArray, head_dims: int, **params: Any) -> ShapedArray:
+def _dot_result(
+    *avals: ShapedArray,
+    dims: EdgeDims,
+    head_dims: int,
+    dtype: np.dtype,
+    out_sharding: Any,
+    **_: Unpack[Route],
+) -> ShapedArray:
     return _result(
-        avals, routes.DOT_KINDS, dot_shape(avals, params["batch_dims"], head_dims), **params
+        avals, products.shape_of(dims.named(avals), head_dims), dims, dtype, out_sharding
     )
 
 
-def _factors(primitive: Primitive, params: dict[str, Any]) -> tuple[int, ...]:
-    """The operands of which the result is a product."""
-    return (0, 3) if primitive is gather_dot_p or params["weighting"] == "weights" else (0,)
+def _factors(dims: EdgeDims) -> list[int]:
+    """The places of the one or two operands of which the result is a product."""
+    return [k for k, name in enumerate(dims.operands) if name in ("x", "weights", "y")]
 
 
 def _with(operands: Sequence[Any], changes: dict[int, Any]) -> list[Any]:
@@ -105,42 +113,44 @@ def _with(operands: Sequence[Any], changes: dict[int, Any]) -> list[Any]:
 
 
 def _product_jvp(
-    primitive: Primitive, primals: Any, tangents: Any, **params: Any
+    primitive: Primitive, primals: Any, tangents: Any, *, dims: EdgeDims, **params: Any
 ) -> tuple[Array, Any]:
-    value = primitive.bind(*primals, **params)
-    live = [i for i in _factors(primitive, params) if not is_zero(tangents[i])]
+    product = functools.partial(bind, primitive, dims=dims, **params)
+    value, live = product(*primals), [i for i in _factors(dims) if not is_zero(tangents[i])]
     if not live or not jnp.issubdtype(value.dtype, jnp.inexact):
         return value, ad.Zero(jax.typeof(value).to_tangent_aval())
-    terms = [bind(primitive, *_with(primals, {i: tangents[i]}), **params) for i in live]
+    terms = [product(*_with(primals, {i: tangents[i]})) for i in live]
     return value, functools.reduce(operator.add, terms)
 
 
 def _product_taylor(
-    primitive: Primitive, primals: Any, series: Any, **params: Any
+    primitive: Primitive, primals: Any, series: Any, *, dims: EdgeDims, **params: Any
 ) -> tuple[Array, Any]:
-    first, second = (
-        [primals[i], *series[i]] if i in _factors(primitive, params) else [] for i in (0, 3)
-    )
+    product = functools.partial(bind, primitive, dims=dims, **params)
+    value, orders = product(*primals), range(1, len(series[0]) + 1)
+    # Integers, such as quantized values, are constants.
+    live = [i for i in _factors(dims) if jnp.issubdtype(primals[i].dtype, jnp.inexact)]
 
     def coefficient(k: int) -> Array:
-        pairs = (
-            [{0: first[i], 3: second[k - i]} for i in range(k + 1)] if second else [{0: first[k]}]
-        )
-        return functools.reduce(
-            operator.add, (bind(primitive, *_with(primals, p), **params) for p in pairs)
-        )
+        changes = [{i: series[i][k - 1]} for i in live]
+        if len(live) == 2:
+            a, b = live
+            changes += [{a: series[a][j - 1], b: series[b][k - j - 1]} for j in range(1, k)]
+        return sum((product(*_with(primals, x)) for x in changes), jnp.zeros_like(value))
 
-    return primitive.bind(*primals, **params), list(map(coefficient, range(1, len(first))))
+    return value, list(map(coefficient, orders))
 
 
 def _tied_means(
-    changes: Sequence[Array], value: Array, x: Array, *ends: Array, **params: Any
+    changes: Sequence[Array], value: Array, primals: Any, *, dims: EdgeDims, **params: Any
 ) -> list[Array]:
     """For each change of `x`, its mean over the rows that tie for the maximum `value`."""
-    tied = *ends, lax.stop_gradient(x), lax.stop_gradient(value)
-    params |= {"weighting": "ties", "dtype": working_dtype(value.dtype)}
+    x, sources, targets = primals
+    tied = Operands(x, sources, targets, None, lax.stop_gradient(x), lax.stop_gradient(value))
+    params["dtype"] = working_dtype(value.dtype)
     ties, *totals = (
-        bind(gather_sum_p, terms, *tied, **params) for terms in (jnp.ones_like(x), *changes)
+        bind_edges(gather_sum_p, tied._replace(x=terms), dims, **params)
+        for terms in (jnp.ones_like(x), *changes)
     )
     return [(total / jnp.maximum(ties, 1)).astype(value.dtype) for total in totals]
 
@@ -149,101 +159,101 @@ def _max_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -
     value = primitive.bind(*primals, **params)
     if is_zero(tangents[0]) or not jnp.issubdtype(value.dtype, jnp.inexact):
         return value, ad.Zero(jax.typeof(value).to_tangent_aval())
-    return value, _tied_means(tangents[:1], value, *primals, **params)[0]
+    return value, _tied_means(tangents[:1], value, primals, **params)[0]
 
 
 def _max_taylor(
     primitive: Primitive, primals: Any, series: Any, **params: Any
 ) -> tuple[Array, Any]:
     value = primitive.bind(*primals, **params)
-    return value, _tied_means(series[0], value, *primals, **params)
+    return value, _tied_means(series[0], value, primals, **params)
 
 
-def _sum_into(linear: Any, *operands: Array, batch_dims: int, **params: Any) -> Array:
+def _sum_into(linear: Any, operands: Operands, dims: EdgeDims, route: Route) -> Array:
     """gather_sum, with the type of the cotangent of `linear`."""
-    params |= {"table": linear.aval.shape[: batch_dims + 1], "dtype": linear.aval.dtype}
-    return bind_cotangent(gather_sum_p, linear, *operands, batch_dims=batch_dims, **params)
+    table, dtype = linear.aval.shape[: dims.batch_dims + 1], linear.aval.dtype
+    total = functools.partial(bind_edges, gather_sum_p, operands, dims, table=table, dtype=dtype)
+    return as_cotangent(linear, functools.partial(total, **route))
 
 
-def _reversed(params: dict[str, Any]) -> dict[str, Any]:
-    """The parameters for the same edges with their ends swapped."""
-    return {name: x[::-1] if name.endswith("_ends") else x for name, x in params.items()}
-
-
-def _clipped(
-    primitive: Primitive, x: Array, *operands: Array, clipped_ends: tuple, **params: Any
-) -> Array:
-    ends, rest = list(operands[:2]), operands[2:]
-    for k, table in enumerate([x, *rest] if primitive is gather_dot_p else [x]):
-        if clipped_ends[k]:
-            ends[k] = jnp.clip(ends[k], 0, table.shape[params["batch_dims"]] - 1)
-    return bind(primitive, x, *ends, *rest, **params)
-
-
-def _check_linear(*factors: Any) -> None:
-    if all(map(ad.is_undefined_primal, factors)):
+def _check_linear(arrays: Sequence[Any]) -> None:
+    if sum(map(ad.is_undefined_primal, arrays)) > 1:
         raise TypeError("gather_reduce: cannot transpose in x and in the weights at once.")
 
 
 def _transpose_sum(
-    ct: Any, x: Any, sources: Array, targets: Array, *rest: Any, **params: Any
+    ct: Any,
+    *arrays: Any,
+    dims: EdgeDims,
+    table: tuple,
+    dtype: np.dtype,
+    out_sharding: Any,
+    **route: Unpack[Route],
 ) -> list[Any]:
-    cotangents: list[Any] = [None] * (3 + len(rest))
+    x, sources, targets, weights, rivals, extremes, _, zero_point, _ = dims.named(arrays)
     if is_zero(ct):
-        return cotangents
-    for other in rest:
-        _check_linear(x, other)
+        return dims.listed()
+    _check_linear(arrays)
     if ad.is_undefined_primal(x):
-        params = _reversed(params)
-        return _with(cotangents, {0: _sum_into(x, ct, targets, sources, *rest[::-1], **params)})
-    if params.pop("weighting") != "weights":
-        return cotangents  # Which terms tie does not change with a small step.
-    [weights], operands = rest, (x, sources, targets, ct)
-    params["head_dims"] = weights.aval.ndim - len(params.pop("table"))
-    if dot_shape(operands, params["batch_dims"], params["head_dims"]) == weights.aval.shape:
-        params["dtype"] = weights.aval.dtype
-        return _with(cotangents, {3: bind_cotangent(gather_dot_p, weights, *operands, **params)})
-    params |= {"dtype": working_dtype(weights.aval.dtype), "out_sharding": None}
-    full = bind(gather_dot_p, *operands, **params)
-    summed = jax.linear_transpose(
-        lambda w: broadcast_like(w.astype(full.dtype), jax.typeof(full)), weights.aval
+        back = Operands(ct, targets, sources, weights, extremes, rivals)
+        return dims.listed(x=_sum_into(x, back, dims.swapped(), route))
+    if weights is None:
+        return dims.listed()  # Which terms tie does not change with a small step.
+    rows, like = Operands(x, sources, targets, y=ct, zero_point=zero_point), weights.aval
+    head_dims = like.ndim - len(table)
+    dots = functools.partial(bind_edges, gather_dot_p, rows, dims, head_dims=head_dims, **route)
+    if products.shape_of(rows, head_dims) == like.shape:
+        return dims.listed(weights=as_cotangent(weights, functools.partial(dots, dtype=like.dtype)))
+    full = dots(dtype=working_dtype(like.dtype), out_sharding=None)
+    spread = jax.linear_transpose(
+        lambda w: broadcast_like(w.astype(full.dtype), jax.typeof(full)), like
     )
-    return _with(cotangents, {3: summed(full)[0]})
+    return dims.listed(weights=spread(full)[0])
 
 
 def _transpose_dot(
-    ct: Any, x: Any, sources: Array, targets: Array, y: Any, *, head_dims: int, **params: Any
+    ct: Any,
+    *arrays: Any,
+    dims: EdgeDims,
+    head_dims: int,
+    dtype: np.dtype,
+    out_sharding: Any,
+    **route: Unpack[Route],
 ) -> list[Any]:
+    x, sources, targets, _, _, _, y, zero_point, _ = dims.named(arrays)
     if is_zero(ct):
-        return [None] * 4
-    _check_linear(x, y)
-    params["weighting"] = "weights"
+        return dims.listed()
+    _check_linear(arrays)
     if ad.is_undefined_primal(y):
-        return [None, None, None, _sum_into(y, x, sources, targets, ct, **params)]
-    params = _reversed(params)
-    return [_sum_into(x, y, targets, sources, ct, **params), None, None, None]
+        forth = Operands(x, sources, targets, ct, zero_point=zero_point)
+        return dims.listed(y=_sum_into(y, forth, dims, route))
+    return dims.listed(x=_sum_into(x, Operands(y, targets, sources, ct), dims.swapped(), route))
 
 
 def _batch(
-    primitive: Primitive, operands: Sequence[Array], dims: Sequence[int | None], **params: Any
+    primitive: Primitive,
+    arrays: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    dims: EdgeDims,
+    out_sharding: Any,
+    **params: Any,
 ) -> tuple[Array, int]:
-    mapped, dim = next((jax.typeof(a), d) for a, d in zip(operands, dims) if d is not None)
-    size, mesh_axis = mapped.shape[dim], mapped.sharding.spec.partitions[dim]
-    # The operands of the ties must keep the shapes of `x` and of the result.
-    expanded: tuple[int, ...] = ()
-    if primitive is gather_sum_p and params["weighting"] == "ties":
-        expanded = (4,) if dims[0] is None and dims[3] is None else (0, 3, 4)
-    operands = [
-        x[None]
-        if d is None and i not in expanded
-        else batching.bdim_at_front(x, d, size, mesh_axis)
-        for i, (x, d) in enumerate(zip(operands, dims))
+    mapped, axis = next((jax.typeof(x), a) for x, a in zip(arrays, axes) if a is not None)
+    size, mesh_axis = mapped.shape[axis], mapped.sharding.spec.partitions[axis]
+    # The ties keep the shapes of `x` and of the result, and a zero point must broadcast to `x`.
+    own, whole = dims.named(axes), {"extremes"}
+    if (own.x, own.rivals, own.zero_point) != (None,) * 3:
+        whole |= {"x", "rivals"}
+    arrays = [
+        with_batch_in_front(x, a, size, mesh_axis) if a is not None or name in whole else x[None]
+        for name, x, a in zip(dims.operands, arrays, axes)
     ]
-    params["batch_dims"] += 1
-    params["out_sharding"] = with_dimension(params["out_sharding"], 0, mesh_axis)
-    if primitive is not gather_dot_p:
+    if "table" in params:
         params["table"] = (size, *params["table"])
-    return bind(primitive, *operands, **params), 0
+    dims = dataclasses.replace(dims, batch_dims=dims.batch_dims + 1)
+    out_sharding = with_dimension(out_sharding, 0, mesh_axis)
+    return bind(primitive, *arrays, dims=dims, out_sharding=out_sharding, **params), 0
 
 
 gather_sum_p = define(
@@ -254,7 +264,6 @@ gather_sum_p = define(
     batch=_batch,
     taylor=_product_taylor,
     transpose=_transpose_sum,
-    expansions={"clipped_ends": _clipped},
 )
 gather_dot_p = define(
     "gather_dot",
@@ -264,7 +273,6 @@ gather_dot_p = define(
     batch=_batch,
     taylor=_product_taylor,
     transpose=_transpose_dot,
-    expansions={"clipped_ends": _clipped},
 )
 gather_max_p = define(
     "gather_max",

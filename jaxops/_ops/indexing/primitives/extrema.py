@@ -22,7 +22,7 @@ from jaxops._core.primitive import bind, define, is_zero
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.reductions import is_tie
 from jaxops._ops.indexing.primitives import slices
-from jaxops._ops.indexing.routes.scatter import SEGMENT_REDUCE
+from jaxops._ops.indexing.routes.sums import SEGMENT_REDUCE
 
 
 def _result(

@@ -10,8 +10,9 @@ scatter_add's result; and `transposed_mode`, the mode of the transpose where tha
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, cast
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +23,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jaxops._core.errors import check_option
-from jaxops._core.operands import check_dtype
+from jaxops._core.operands import check_dtype, convert
 from jaxops._core.primitive import bind, define, is_zero
 from jaxops._core.shape import Shape
+from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import table_shape
 from jaxops._ops.indexing.routes.gather import GATHER
-from jaxops._ops.indexing.routes.scatter import SCATTER_ADD
+from jaxops._ops.indexing.routes.sums import SCATTER_ADD
 from jaxops._ops.indexing.sharding import slices as shardings
 
 
@@ -133,14 +135,30 @@ def read_back(
     return bind(gather_p, table, indices, **params)
 
 
-def bind_cotangent(primitive: Primitive, linear: Any, *operands: Array, **params: Any) -> Array:
-    """Binds a sum whose result is the cotangent of `linear`, and so must have its sharding."""
+def as_cotangent(linear: Any, total: Callable[..., Array]) -> Array:
+    """``total(out_sharding=...)``, as the cotangent of `linear`, whose sharding it must have."""
     sharding = sharding_of(linear.aval)
     if sharding is None or not sharding.spec.unreduced:
-        return bind(primitive, *operands, **params | {"out_sharding": sharding})
+        return total(out_sharding=sharding)
     # The cotangent of a `reduced` table. It is summed over devices at once, to round only once.
-    params["out_sharding"] = sharding.update(spec=jax.P(*sharding.spec.partitions))
-    return jax.sharding.reshard(bind(primitive, *operands, **params), sharding)
+    summed = total(out_sharding=sharding.update(spec=jax.P(*sharding.spec.partitions)))
+    return jax.sharding.reshard(summed, sharding)
+
+
+def repeated(x: Array, repeat: Callable[[Array], Array]) -> Array:
+    """``repeat(x)`` for a broadcast, whose gradient then sums in float32 or wider."""
+    aval = jax.typeof(x)
+    if jax.eval_shape(repeat, x).size == aval.size:
+        return repeat(x)
+    wide = convert(x, working_dtype(aval.dtype), aval.weak_type)
+    return convert(repeat(wide), aval.dtype, aval.weak_type)
+
+
+def with_batch_in_front(x: Array, dim: int | None, size: Any, mesh_axis: Any) -> Array:
+    """An operand under vmap, which is repeated if it is not mapped."""
+    if dim is not None:
+        return jnp.moveaxis(x, dim, 0)
+    return repeated(x, lambda x: batching.bdim_at_front(x, None, size, mesh_axis))
 
 
 def _linear_part(primitive: Primitive, x: Any, indices: Array, *base: Any, **params: Any) -> Array:
@@ -169,26 +187,47 @@ def _taylor(primitive: Primitive, primals: Any, series: Any, **params: Any) -> t
     return primitive.bind(*primals, **params), terms
 
 
-def _transposed(params: dict[str, Any]) -> dict[str, Any]:
-    if "transposed_mode" not in params:
-        return params
-    return params | {"mode": params["transposed_mode"], "transposed_mode": params["mode"]}
+def _modes_of_transpose(mode: str, transposed_mode: str | None) -> dict[str, Any]:
+    return {"mode": transposed_mode, "transposed_mode": mode} if transposed_mode else {"mode": mode}
 
 
-def _transpose_gather(ct: Any, x: Any, indices: Array, *, fill: Fill, **params: Any) -> list[Any]:
+def _transpose_gather(
+    ct: Any,
+    x: Any,
+    indices: Array,
+    *,
+    axis: int,
+    mode: str,
+    fill: Fill,
+    out_sharding: Any,
+    transposed_mode: str | None = None,
+    **shared: Any,
+) -> list[Any]:
     if is_zero(ct):
         return [None, None]
-    size = x.aval.shape[params["axis"]]
-    return [bind_cotangent(scatter_add_p, x, ct, indices, size=size, **_transposed(params)), None]
+    shared |= {
+        "axis": axis,
+        "size": x.aval.shape[axis],
+        **_modes_of_transpose(mode, transposed_mode),
+    }
+    return [as_cotangent(x, functools.partial(bind, scatter_add_p, ct, indices, **shared)), None]
 
 
 def _transpose_scatter(
-    ct: Any, updates: Any, indices: Array, *base: Any, dtype: Any = None, **params: Any
+    ct: Any,
+    updates: Any,
+    indices: Array,
+    *base: Any,
+    mode: str,
+    dtype: Any = None,
+    transposed_mode: str | None = None,
+    **shared: Any,
 ) -> list[Any]:
     cotangents: list[Any] = [None] * (2 + len(base))
     if not is_zero(ct) and ad.is_undefined_primal(updates):
         rounded = ct.astype(updates.aval.dtype) if dtype else ct
-        cotangents[0] = read_back(rounded, indices, updates.aval, 0, **_transposed(params))
+        modes = _modes_of_transpose(mode, transposed_mode)
+        cotangents[0] = read_back(rounded, indices, updates.aval, 0, **modes, **shared)
     if not is_zero(ct) and base and ad.is_undefined_primal(base[0]):
         cotangents[2] = _resharded(ct, sharding_of(base[0].aval))
     return cotangents
@@ -211,11 +250,11 @@ def batch(
         out_sharding = mapped.sharding.update(spec=jax.P())
 
     def moved(k: int, to: int) -> Array:
-        if dims[k] is None:
-            return jnp.moveaxis(
-                batching.bdim_at_front(operands[k], None, mapped.shape[dim], mesh_axis), 0, to
-            )
-        return jnp.moveaxis(operands[k], cast(int, dims[k]), to)
+        if (own := dims[k]) is not None:
+            return jnp.moveaxis(operands[k], own, to)
+        return jnp.moveaxis(
+            with_batch_in_front(operands[k], None, mapped.shape[dim], mesh_axis), 0, to
+        )
 
     if dims[1] is None:  # One more outer dimension.
         operands = [x if k == 1 else moved(k, batch_dims) for k, x in enumerate(operands)]

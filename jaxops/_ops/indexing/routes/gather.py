@@ -4,68 +4,65 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxops._core.lowering import Kernel, Routes
 from jaxops._core.target import Target
+from jaxops._kernels.cpu import gather as cpu
+from jaxops._kernels.cpu.tasks.launch import prepare
 from jaxops._kernels.gpu import gather as gpu
-from jaxops._kernels.gpu.access import Resolve
 from jaxops._kernels.tpu import gather as tpu
-from jaxops._math.indexing import Extents, Lookup, to_positions
+from jaxops._math.indexing import Extents, Lookup, Resolver
 from jaxops._ops.indexing.sharding import slices as sharding
 
 FEWEST_KERNEL_BYTES = 2**25
-"""For a smaller result, the launch of a kernel costs more than it saves."""
+"""For a smaller result, the launch of a GPU kernel costs more than it saves."""
+_FEWEST_BYTES_ON_CPU = 2**18
 
 
-def resolver(size: Any, *, mode: str, wrap_negative_indices: bool = True, **_: Any) -> Resolve:
-    """The function from indices to positions, for a primitive with these parameters."""
-    return functools.partial(
-        to_positions, size=size, mode=mode, wrap_negative=wrap_negative_indices
-    )
-
-
-def lookup_of(indices: Array, size: Any, **params: Any) -> Lookup:
-    return Lookup(resolver(size, **params)(indices), size, params["axis"], params["batch_dims"])
-
-
-def for_kernel(indices: Array, size: int, **params: Any) -> tuple[Array, Resolve]:
-    """Indices that a GPU kernel can load, and what it must do to each."""
-    resolve = resolver(size, **params)
-    return (indices, resolve) if indices.dtype == np.int32 else (resolve(indices), lambda x: x)
-
-
-def in_lax(x: Array, indices: Array, fill: Any, **params: Any) -> Array:
-    """The rows at the indices, and the value `fill` for those that the mode drops."""
-    lookup = lookup_of(indices, x.shape[params["axis"]], **params)
-    shape = lookup.rows_shape(x.shape)
+def _gather(
+    back_end: str,
+    target: Target,
+    x: Array,
+    indices: Array,
+    *,
+    axis: int,
+    batch_dims: int,
+    mode: str,
+    fill: Any,
+    wrap_negative_indices: bool = True,
+    **_: Any,
+) -> Array:
+    resolve = Resolver(x.shape[axis], mode, wrap_negative_indices)
+    lookup = Lookup(resolve(indices), resolve.size, axis, batch_dims)
+    shape, extents = lookup.rows_shape(x.shape), lookup.extents(x.shape)
+    if back_end == "cpu":
+        return cpu.gather(target, x, *resolve.for_kernel(indices), extents, fill.value).reshape(
+            shape
+        )
+    if back_end == "gpu":
+        return gpu.gather(x, *resolve.for_kernel(indices), extents, fill.value).reshape(shape)
+    if back_end == "tpu":
+        return tpu.gather(x, lookup.positions, extents, fill.value).reshape(shape)
     if 0 in shape:
         return jnp.zeros(shape, x.dtype)
-    if params["mode"] != "fill":
+    if mode != "fill":
         return lookup.take(x)
     if indices.dtype == lookup.positions.dtype:  # With one select fewer, XLA keeps it all fused.
-        wraps = params.get("wrap_negative_indices", True)
-        counted = jnp.where(indices < 0, indices + lookup.size, indices) if wraps else indices
-        lookup = lookup._replace(positions=counted)
+        counted = jnp.where(indices < 0, indices + lookup.size, indices)
+        lookup = lookup._replace(positions=counted if wrap_negative_indices else indices)
     inside = (lookup.positions >= 0) & (lookup.positions < lookup.size)
-    return jnp.where(lookup.spread(inside, shape), lookup.take(x), fill)
+    return jnp.where(lookup.spread(inside, shape), lookup.take(x), fill.value)
 
 
-def _on_gpu(target: Target, x: Array, indices: Array, *, fill: Any, **params: Any) -> Array:
-    lookup = lookup_of(indices, x.shape[params["axis"]], **params)
-    loadable = for_kernel(indices, lookup.size, **params)
-    rows = gpu.gather(x, *loadable, lookup.extents(x.shape), fill.value)
-    return rows.reshape(lookup.rows_shape(x.shape))
+def _cpu_wins(
+    target: Target, x: Array, indices: Array, *, axis: int, batch_dims: int, **_: Any
+) -> bool:
+    batch, outer, _, count, width = Extents.of(x.shape, indices.shape, axis, batch_dims)
+    return target.alone and batch * outer * count * width * x.dtype.itemsize >= _FEWEST_BYTES_ON_CPU
 
 
-def _on_tpu(target: Target, x: Array, indices: Array, *, fill: Any, **params: Any) -> Array:
-    lookup = lookup_of(indices, x.shape[params["axis"]], **params)
-    rows = tpu.gather(x, lookup.positions, lookup.extents(x.shape), fill.value)
-    return rows.reshape(lookup.rows_shape(x.shape))
-
-
-def _kernel_wins(
+def _gpu_wins(
     target: Target, x: Array, indices: Array, *, axis: int, batch_dims: int, **_: Any
 ) -> bool:
     batch, outer, size, count, width = extents = Extents.of(
@@ -80,12 +77,17 @@ def _kernel_wins(
     return target.alone and row % 16 == 0 and row >= 128
 
 
+def _obstacle(x: Array, indices: Array, **_: Any) -> str | None:
+    return gpu.obstacle(x.dtype)
+
+
 GATHER = Routes(
     "gather",
-    lambda target, x, indices, *, fill, **params: in_lax(x, indices, fill.value, **params),
+    functools.partial(_gather, "xla"),
     sharding.gather_per_shard,
     {
-        "gpu": Kernel(_on_gpu, lambda x, indices, **_: gpu.obstacle(x.dtype), _kernel_wins),
-        "tpu": Kernel(_on_tpu, lambda x, indices, **_: tpu.obstacle(x.dtype)),
+        "cpu": Kernel(functools.partial(_gather, "cpu"), _obstacle, _cpu_wins, prepare),
+        "gpu": Kernel(functools.partial(_gather, "gpu"), _obstacle, _gpu_wins),
+        "tpu": Kernel(functools.partial(_gather, "tpu"), lambda x, *_, **__: tpu.obstacle(x.dtype)),
     },
 )

@@ -1,5 +1,6 @@
 """gather_sum, gather_max and gather_dot on a mesh."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,49 +12,46 @@ from jaxops._core.labels import Partition, Work, spec_of
 from jaxops._core.partitioner import Labels, Shards
 from jaxops._core.primitive import Rule
 from jaxops._math.dtypes import working_dtype
-
-
-def _labels(avals: Sequence[ShapedArray], kinds: Sequence[str], batch_dims: int) -> Labels:
-    """Each array is a "source" table, a "target" table or an array over the "edges"."""
-    return [
-        [*range(batch_dims), kind, *range(batch_dims + 1, aval.ndim)]
-        for aval, kind in zip(avals, kinds)
-    ]
+from jaxops._ops.indexing.edge_dims import EdgeDims
 
 
 def labels(
-    kinds: Sequence[str], avals_in: Any, avals_out: Any, *, batch_dims: int, **_: Any
+    avals_in: Sequence[Any], avals_out: Sequence[Any], *, dims: EdgeDims, **_: Any
 ) -> Labels:
-    return _labels([*avals_in, *avals_out], kinds, batch_dims)
+    """The axis after the batch is labelled with the array's kind."""
+    kinds = [*dims.kinds, "edges" if "y" in dims.operands else "target"]
+    return [
+        [*range(dims.batch_dims), kind, *range(dims.batch_dims + 1, aval.ndim)]
+        for aval, kind in zip([*avals_in, *avals_out], kinds)
+    ]
 
 
-def of_result(
-    avals: Sequence[ShapedArray], kinds: Sequence[str], shape: tuple, batch_dims: int
-) -> NamedSharding:
-    """The sharding of a result that has no `out_sharding`. The last of `kinds` is its own."""
-    avals = [*avals, ShapedArray(shape, avals[0].dtype)]
-    *operands, result = zip(avals, _labels(avals, kinds, batch_dims))
+def of_result(avals: Sequence[ShapedArray], shape: tuple, dims: EdgeDims) -> NamedSharding:
+    """The sharding of a result that has no `out_sharding`."""
+    aval = ShapedArray(shape, avals[0].dtype)
+    *operands, result = zip([*avals, aval], labels(avals, [aval], dims=dims))
     # The arrays over the edges come first, since they say who does the work.
     return Partition(sorted(operands, key=lambda array: "edges" not in array[1])).sharding(*result)
 
 
 def per_shard(
-    reduction: str, kinds: Sequence[str], local: Rule, avals_in: Any, avals_out: Any, **params: Any
+    reduction: str, local: Rule, avals_in: Any, avals_out: Any, *, dims: EdgeDims, **params: Any
 ) -> Shards:
     """Each shard takes its own edges, or those that touch its part of a table."""
-    batch_dims, [aval] = params["batch_dims"], avals_out
-    arrays = list(zip([*avals_in, aval], labels(kinds, avals_in, avals_out, **params)))
-    work = Work.cheapest(reduction, arrays[:-1], arrays[-1])
-    shapes = {kind: work.local_shape(*array) for kind, array in zip(kinds, arrays)}
+    *operands, result = zip([*avals_in, *avals_out], labels(avals_in, avals_out, dims=dims))
+    work, dtype = Work.cheapest(reduction, operands, result), avals_out[0].dtype
+    shapes = dims.named([work.local_shape(*operand) for operand in operands])
+    target = shapes.y or work.local_shape(*result)
+    params["dims"] = dataclasses.replace(dims, clipped_ends=(False, False))
     if "table" in params:
-        params["table"] = shapes["target"][: batch_dims + 1]
+        params["table"] = target[: dims.batch_dims + 1]
     if work.partial and reduction == "sum":
-        params["dtype"] = working_dtype(aval.dtype)
+        params["dtype"] = working_dtype(dtype)
 
-    def on_shard(x: Array, sources: Array, targets: Array, *rest: Array) -> Array:
-        sources = work.local_rows(sources, "source", shapes["source"][batch_dims])
-        targets = work.local_rows(targets, "target", shapes["target"][batch_dims])
-        return work.combine(local(x, sources, targets, *rest, **params))[0].astype(aval.dtype)
+    def on_shard(*arrays: Array) -> Array:
+        own = dims.clipped(dims.named(arrays), dims.named(avals_in))
+        sources = work.local_rows(own.sources, "source", shapes.x[dims.batch_dims])
+        targets = work.local_rows(own.targets, "target", target[dims.batch_dims])
+        return work.combine(local(own.x, sources, targets, *arrays[3:], **params))[0].astype(dtype)
 
-    specs = [spec_of(work.layout(*array)) for array in arrays[:-1]]
-    return Shards(on_shard, specs, spec_of(work.result))
+    return Shards(on_shard, [spec_of(work.layout(*x)) for x in operands], spec_of(work.result))

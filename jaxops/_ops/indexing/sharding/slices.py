@@ -13,6 +13,7 @@ from jaxops._core.partitioner import Labels, Shards
 from jaxops._core.primitive import Rule
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import to_positions
+from jaxops._math.reductions import added_to
 
 
 def _local_rows(x: ShapedArray, indices: ShapedArray, axis: int, batch_dims: int) -> Layout | None:
@@ -110,7 +111,7 @@ def scatter_per_shard(local: Rule, avals_in: Any, avals_out: Any, **params: Any)
         if reduction != "sum":
             return work.combine(*local(updates, indices, **own))
         [total] = work.combine(local(updates, indices, **own | {"dtype": working_dtype(dtype)}))
-        return sum((x.astype(total.dtype) for x in base), total).astype(dtype)
+        return added_to(base[0] if base else None, total, dtype)
 
     layouts = [*(work.layout(*x) for x in operands), *[work.result] * len(avals_in[2:])]
     return Shards(on_shard, list(map(spec_of, layouts)), spec_of(work.result))

@@ -4,6 +4,7 @@ The times are in µs, and were fitted to the benchmark's sweep on an H200. The i
 when the route is chosen, so XLA is given the time of those that suit it best.
 """
 
+from jaxops._kernels.gpu.integer_sums import Atomics
 from jaxops._math.indexing import Extents
 
 _BYTES = 4e6
@@ -44,10 +45,13 @@ def runs(extents: Extents, term_itemsize: int, itemsize: int, grouped: bool, sou
     return finding + (terms + table) / _BYTES
 
 
-def integers(extents: Extents, in_shared_memory: bool, launches: int) -> float:
+def integers(extents: Extents, atomics: Atomics) -> float:
     """The time of the sums by integer atomics."""
     batch, outer, size, count, width = extents
-    each = 70e-6 if not in_shared_memory else 3.5e-6 if launches == 1 else 5e-6
+    launches = 1 if atomics.passes == "by slice" else 5
+    each = (
+        70e-6 if not atomics.stays_in_shared_memory(extents) else 3.5e-6 if launches == 1 else 5e-6
+    )
     updates = batch * outer * count * width * each
     return 8 * launches + updates + batch * outer * size * width * 4 / _BYTES
 

@@ -19,15 +19,7 @@ _SYMBOLIC_COUNT = 2**25
 """A symbolic number of updates gets the stages that this many would."""
 
 
-def slot_terms(dtype: np.dtype) -> int:
-    """How many terms a slot takes, for a result of this dtype. Twice as many need no slot.
-
-    A running float32 sum of 63 equal terms is off by about 6e-7, and one of 2047 by about 2e-5.
-    """
-    return 32 if working_dtype(dtype) == dtype else 1024
-
-
-def scrambled(count: tuple) -> Array:
+def _scrambled(count: tuple) -> Array:
     """A different pseudo-random word for each place in an array of this shape."""
     word = jnp.zeros((), np.uint32)
     for axis in range(len(count)):
@@ -46,7 +38,7 @@ def _stage(lookup: Lookup, terms: int, room: Any) -> tuple[Lookup, Lookup, Looku
     slots = jnp.where(counts >= 2 * terms, counts // terms, 0)
     first = lax.cumsum(slots, slots.ndim - 1) - slots
     own = jnp.where(positions < lookup.size, scalars.take(slots), 0)
-    dealt = scrambled(positions.shape[lookup.batch_dims :]) % jnp.maximum(own, 1).astype(np.uint32)
+    dealt = _scrambled(positions.shape[lookup.batch_dims :]) % jnp.maximum(own, 1).astype(np.uint32)
     slot = jnp.where(own > 0, scalars.take(first) + dealt.astype(own.dtype), room)
     crowded = lookup._replace(positions=slot, size=room)
     unowned = jnp.full((*counts.shape[:-1], room), lookup.size, positions.dtype)

@@ -1,0 +1,153 @@
+"""Reduces narrow rows without a sort. Each task scatters its entries into a table of its own.
+
+A sum's tables are float64, so it does not drift. They are added in a fixed order.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._core.target import Processor, Target
+from jaxops._kernels.cpu.rows import (
+    CACHED_BYTES,
+    Reader,
+    combine,
+    is_below,
+    load_offset,
+    prefetch_distance,
+    sum_dtype,
+)
+from jaxops._kernels.cpu.tasks.launch import launch
+from jaxops._kernels.cpu.tasks.program import (
+    CACHE_LINE,
+    Buffer,
+    Phase,
+    divide,
+    each,
+    in_vectors,
+    loop,
+    when,
+)
+from jaxops._kernels.terms import Terms
+from jaxops._math.dtypes import working_dtype
+from jaxops._math.indexing import Resolver
+from jaxops._math.reductions import added_to
+
+_MERGED_ELEMENTS = 2**15
+"""About how many elements of the tables a task of the last phase reads."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Shares:
+    """The entries of each outer slice and member of the batch are cut into `parts`.
+
+    If that is 1, up to `tables` tasks each take several members, one after another.
+    """
+
+    parts: int
+    tables: int
+
+
+def _kernel(
+    processor: Processor,
+    parts: int,
+    reduction: str,
+    resolve: Resolver,
+    in_place: bool,
+    operands: tuple[Terms, Buffer],
+    result: Buffer,
+    tables: Buffer,
+) -> list[Phase]:
+    (terms, targets), size, width = operands, resolve.size, operands[0].table.shape[2]
+    (batch, count), (tasks, stride) = targets.shape, tables.shape
+    reader = Reader(processor, reduction, terms, result.dtype, whole=True)
+    members, sums, share = reader.outer * batch, size * width, math.ceil(count / parts)
+    row_bytes = width * terms.table.dtype.itemsize
+
+    def scatter(table: Any, member: Any, part: Any) -> None:
+        outer, own = divide(member, batch)
+
+        def row_of(entry: Array) -> Array:
+            if resolve == Resolver(size):
+                return load_offset(targets, entry)
+            return resolve(targets.load(entry)).astype(np.int64)
+
+        def add(row: Array, term: Array) -> None:
+            at = table * stride + row * width
+            tables.store(at, combine(reduction, tables.load(at, width), term.astype(tables.dtype)))
+
+        def step(entry: Array) -> None:
+            ahead = jnp.minimum(entry + prefetch_distance(row_bytes), targets.size - 1)
+            if terms.sources and reader.rows * row_bytes > CACHED_BYTES:
+                reader.prefetch(outer, ahead, 0)
+            if stride * tables.dtype.itemsize > 2 * CACHED_BYTES:
+                tables.prefetch(table * stride + load_offset(targets, ahead) * width, width)
+            row = row_of(entry)
+            place = outer, own * size + row, entry, 0
+            when(is_below(row, size), lambda: reader.with_term(*place, lambda x: add(row, x), None))
+
+        tables.fill(table * stride, table * stride + sums, reader.identity[0])
+        first = jnp.asarray(own * count + part * share)
+        each(first, jnp.minimum(first + share, (own + 1) * count), step)
+
+    def merge(table: Any, member: Any, first: Any, stop: Any) -> None:
+        def step(at: Any, lanes: int) -> None:
+            def with_part(k: Any, total: Array) -> Array:
+                return combine(reduction, total, tables.load((table + k) * stride + at, lanes))
+
+            total = loop(1, parts, with_part, tables.load(table * stride + at, lanes))
+            base = result.load(member * sums + at, lanes) if in_place else None
+            result.store(member * sums + at, added_to(base, total, result.dtype))
+
+        in_vectors(first, stop, 16, step)
+
+    def whole_members(task: Any) -> None:
+        def one(member: Any) -> None:
+            scatter(task, member, 0)
+            merge(task, member, 0, sums)
+
+        each(divide(task * members, tasks)[0], divide((task + 1) * members, tasks)[0], one)
+
+    if parts == 1:
+        return [Phase(tasks, whole_members)]
+    length = math.ceil(_MERGED_ELEMENTS / parts / CACHE_LINE) * CACHE_LINE
+    pieces = math.ceil(sums / length)
+
+    def merge_piece(task: Any) -> None:
+        member, piece = divide(task, pieces)
+        merge(member * parts, member, piece * length, jnp.minimum(piece * length + length, sums))
+
+    return [
+        Phase(tasks, lambda task: scatter(task, *divide(task, parts))),
+        Phase(members * pieces, merge_piece),
+    ]
+
+
+def reduce(
+    target: Target,
+    shares: Shares,
+    reduction: str,
+    terms: Terms,
+    targets: Array,
+    resolve: Resolver,
+    result: Any,
+) -> Array:
+    """The ``(outer, batch, size, width)`` results for ``(batch, count)`` targets.
+
+    They have the shape of `result`, which is their type, or a table to add a sum to.
+    """
+    members, is_complex = len(terms.table) * len(targets), result.dtype.kind == "c"
+    real = np.finfo(result.dtype).dtype if is_complex else result.dtype
+    sums = result.size // members * (1 + is_complex)
+    # Two lines of padding keep the tasks apart, and their tables out of the same cache sets.
+    tables = jax.ShapeDtypeStruct(
+        (members * shares.parts if shares.parts > 1 else min(members, shares.tables), sums + 32),
+        sum_dtype(reduction, working_dtype(real)),
+    )
+    options = shares.parts, reduction, resolve, not isinstance(result, jax.ShapeDtypeStruct)
+    return launch(target, _kernel, (terms, targets), [result, tables], *options)[0]

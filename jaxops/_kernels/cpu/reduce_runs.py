@@ -1,0 +1,311 @@
+"""A segmented reduction: each run of entries with one row is reduced in registers.
+
+The rows are shared out so that each task has about as much to read and write. So that a long run
+does not fall to one task, the list is also cut into spans of one length. A first phase reduces each
+span that lies within one run, and the run's own task then reads one row for it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._core.target import Processor, Target
+from jaxops._kernels.cpu.rows import (
+    CACHED_BYTES,
+    Reader,
+    combine,
+    load_offset,
+    prefetch_distance,
+    sum_dtype,
+)
+from jaxops._kernels.cpu.sort import Order, load_rows
+from jaxops._kernels.cpu.tasks.launch import launch
+from jaxops._kernels.cpu.tasks.program import (
+    Buffer,
+    Phase,
+    branch,
+    divide,
+    each,
+    either,
+    local,
+    loop,
+    repeat,
+    when,
+)
+from jaxops._kernels.terms import Terms
+from jaxops._math.dtypes import working_dtype
+from jaxops._math.reductions import REDUCTIONS
+
+_CHUNK = 64
+"""The most terms of a running float32 sum, which is then off by 6e-7 at worst. The sums of a longer
+run's chunks are added in float64."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Shares:
+    """About how many `tasks` share the work, and the entries in a `span`: 64 times a power of 2."""
+
+    tasks: int
+    span: int
+
+
+class _Bags:
+    """Runs of one length, in the order of their rows."""
+
+    start = 0
+
+    def __init__(self, length: int, size: int) -> None:
+        self.length, self.size, self.longest = length, size, length // size
+
+    def row(self, at: Any) -> Any:
+        return divide(at, self.longest)[0]
+
+    def entry(self, at: Any) -> Any:
+        return at
+
+    def first_row(self, part: Any, parts: int, writes_all: bool) -> Any:
+        return divide(part * self.size, parts)[0]
+
+    def first_of(self, row: Any) -> Any:
+        return row * self.longest
+
+    def end_of(self, row: Any, first: Any) -> Any:
+        return first + self.longest
+
+
+class _Sorted:
+    """Runs that a sort has found. A place in the list is `at`, and the list begins at `start`."""
+
+    def __init__(self, order: Order, size: int) -> None:
+        self.order, self.size = order, size
+        self.length = self.longest = order.given.size
+        start = load_offset(order.start, 0)
+        self.is_moved, self.start = start < 0, lax.max(start, 0)
+        self.rows = either(self.is_moved, order.rows, order.given)
+
+    def row(self, at: Any) -> Any:
+        """The row at a place. It is `size` for a dropped entry, and at the end of the list."""
+        return branch(
+            at < self.length, lambda: load_rows(self.rows, self.size, at), lambda: self.size
+        )
+
+    def entry(self, at: Any) -> Any:
+        return branch(self.is_moved, lambda: load_offset(self.order.entries, at), lambda: at)
+
+    def _bisect(self, is_before: Callable[[Array, Array], Array]) -> Array:
+        """The first place where ``is_before(at, row)`` does not hold."""
+
+        def step(ends: tuple) -> tuple:
+            middle = (ends[0] + ends[1]) >> 1
+            before = is_before(middle, load_rows(self.rows, self.size, middle))
+            return lax.select(before, middle + 1, ends[0]), lax.select(before, ends[1], middle)
+
+        return repeat(lambda ends: ends[0] < ends[1], step, (self.start, self.length))[0]
+
+    def first_row(self, part: Any, parts: int, writes_all: bool) -> Any:
+        """Where one of several equal parts of the work begins. A row costs as much as an entry."""
+        if isinstance(part, int):
+            return part * self.size // parts
+        goal = divide(part * (self.length + self.size * writes_all), parts)[0]
+        at = self._bisect(lambda at, row: at + row * writes_all < goal)
+        before = branch(at > self.start, lambda: self.row(at - 1), lambda: 0)
+        row = lax.min(self.row(at), lax.max(before, goal - at))
+        return jnp.where(part == parts, self.size, row)
+
+    def first_of(self, row: Any) -> Any:
+        return self._bisect(lambda _, own: own < row)
+
+    def end_of(self, row: Array, first: Array) -> Any:
+        lanes = min(32, self.length)
+
+        def step(state: tuple) -> tuple:
+            # Near the end of the list, a vector also holds entries that were counted before.
+            at = lax.min(state[0], self.length - lanes)
+            is_new = np.arange(lanes, dtype=np.int32) >= (state[0] - at).astype(np.int32)
+            is_own = self.rows.load(at, lanes) == row.astype(self.rows.dtype)
+            count = (is_own & is_new).sum(dtype=np.int32).astype(np.int64)
+            return state[0] + count, count == lanes
+
+        return repeat(lambda state: state[1], step, (first, np.True_))[0]
+
+
+class _Reducer:
+    """What one task does."""
+
+    def __init__(self, reader: Reader, runs: Any, span: int, spans: Buffer | None) -> None:
+        self.reader, self.runs, self.span, self.spans = reader, runs, span, spans
+        self.columns, self.table = reader.columns, reader.terms.table
+
+    def _prefetch(self, outer: Any, at: Array, column: Any) -> None:
+        terms, runs, itemsize = self.reader.terms, self.runs, self.table.dtype.itemsize
+        ahead = prefetch_distance(self.columns.width * itemsize)
+        if self.table.size * itemsize > CACHED_BYTES:
+            self.reader.prefetch(outer, runs.entry(lax.min(at + ahead, runs.length - 1)), column)
+
+        def prefetch_lists() -> None:
+            entry = load_offset(runs.order.entries, lax.min(at + 2 * ahead, runs.length - 1))
+            for lists in filter(None, (terms.sources, terms.weights)):
+                lists.prefetch(entry * (lists.size // runs.length))
+
+        if isinstance(runs, _Sorted) and terms.sources and 4 * runs.length > CACHED_BYTES:
+            when(runs.is_moved, prefetch_lists)
+
+    def _fold(self, outer: Any, row: Any, first: Any, stop: Any, column: Any) -> Array:
+        """The running reduction of a stretch of the list, for one block of columns."""
+
+        def step(at: Array, total: Array) -> Array:
+            self._prefetch(outer, at, column)
+            return self.reader.with_term(
+                outer,
+                row,
+                self.runs.entry(at),
+                column,
+                lambda term: combine(self.reader.reduction, total, term),
+                total,
+            )
+
+        return jnp.asarray(loop(first, stop, step, self.reader.identity))
+
+    def _span_at(self, outer: Any, at: Any, column: Any) -> Any:
+        assert self.spans is not None
+        return (
+            outer * self.spans.shape[1] + divide(at, self.span)[0]
+        ) * self.columns.width + column
+
+    def reduce(
+        self, outer: Any, row: Any, first: Any, stop: Any, column: Any, spans: Buffer | None
+    ) -> Array:
+        """The same without drift. The stretch's whole spans are read from `spans`, if given."""
+        reduction, working, length = self.reader.reduction, self.reader.working, self.columns.length
+        if self.runs.longest <= _CHUNK:
+            return self._fold(outer, row, first, stop, column)
+        wide, is_long = sum_dtype(reduction, working), stop - first > _CHUNK
+        totals = local(length, wide, self.table.faults)
+
+        def of_chunk(at: Array) -> tuple:
+            end = lax.select(is_long, lax.min(stop, (at | (_CHUNK - 1)) + 1), stop)
+            return end, self._fold(outer, row, at, end, column)
+
+        def step(state: tuple) -> tuple:
+            at = state[0]
+            if spans is None:
+                end, part = of_chunk(at)
+            else:
+                end, part = branch(
+                    (at & (self.span - 1) == 0) & (at + self.span <= stop),
+                    lambda: (at + self.span, spans.load(self._span_at(outer, at, column), length)),
+                    lambda: of_chunk(at),
+                )
+
+            def with_totals() -> Array:
+                total = combine(reduction, totals.load(0, length), part.astype(wide))
+                totals.store(0, total)
+                return total.astype(working)
+
+            return end, branch(is_long, with_totals, lambda: part)
+
+        when(is_long, lambda: totals.store(0, self.reader.identity))
+        return repeat(lambda state: state[0] < stop, step, (first, self.reader.identity))[1]
+
+    def reduce_span(self, task: Any) -> None:
+        runs, spans, columns = self.runs, self.spans, self.columns
+        assert spans is not None
+        outer, slot = divide(jnp.asarray(task), spans.shape[1])
+        first = jnp.asarray(slot * self.span)
+        row, stop = runs.row(first), first + self.span
+
+        def of_block(number: Any) -> None:
+            column = columns.block(number)[0]
+            total = self.reduce(outer, row, first, stop, column, None)
+            spans.store(self._span_at(outer, first, column), total)
+
+        is_one_run = (first >= runs.start) & (row < runs.size) & (runs.row(stop - 1) == row)
+        when(is_one_run, lambda: each(0, columns.blocks, of_block))
+
+    def reduce_rows(self, result: Buffer, in_place: bool, outer: Any, rows: tuple) -> None:
+        """Writes a range of the result's rows."""
+        runs, columns = self.runs, self.columns
+
+        def offset(row: Any) -> Any:
+            return (outer * runs.size + row) * columns.width
+
+        def of_run(row: Array, first: Array) -> Array:
+            def of_block(number: Any) -> None:
+                column, is_new = columns.block(number)
+                total = self.reduce(outer, row, first, stop, column, self.spans)
+                if in_place:
+                    old = result.load(offset(row) + column, columns.length)
+                    total = (total + old.astype(total.dtype)).astype(old.dtype)
+                    total = total if is_new is None else lax.select(is_new, total, old)
+                result.store(offset(row) + column, total)
+
+            stop = runs.end_of(row, first)
+            if in_place:
+                ahead = prefetch_distance(columns.width * result.dtype.itemsize)
+                result.prefetch(offset(runs.row(stop + ahead)), columns.length)
+            each(0, columns.blocks, of_block)
+            return stop
+
+        def step(state: tuple) -> tuple:
+            done, first = state
+            row = lax.min(runs.row(first), rows[1])
+            if not in_place and isinstance(runs, _Sorted):
+                [empty] = REDUCTIONS[self.reader.reduction].identity(result.dtype)
+                when(done < row, lambda: result.fill(offset(done), offset(row), empty))
+            return row + 1, branch(row < rows[1], lambda: of_run(row, first), lambda: first)
+
+        repeat(lambda state: state[0] < rows[1], step, (rows[0], runs.first_of(rows[0])))
+
+
+def _kernel(
+    processor: Processor,
+    shares: Shares,
+    reduction: str,
+    in_place: bool,
+    operands: tuple[Terms, Order | None],
+    result: Buffer,
+    spans: Buffer | None = None,
+) -> list[Phase]:
+    terms, order = operands
+    slices, _, width = terms.table.shape
+    size = result.size // (slices * width)
+    runs = _Sorted(order, size) if order else _Bags(terms.sources.size, size)
+    reducer = _Reducer(Reader(processor, reduction, terms, result.dtype), runs, shares.span, spans)
+    # A task takes a part of one outer slice, or several whole slices.
+    parts, together = math.ceil(shares.tasks / slices), math.ceil(slices / shares.tasks)
+    groups = math.ceil(slices / together)
+
+    def work(task: Any) -> None:
+        group, part = divide(task, parts)
+        rows = tuple(runs.first_row(part + k, parts, not in_place) for k in (0, 1))
+        stop = 1 if slices == 1 else jnp.minimum(group * together + together, slices)
+        first = 0 if slices == 1 else group * together
+        each(first, stop, lambda outer: reducer.reduce_rows(result, in_place, outer, rows))
+
+    ahead = [Phase(slices * spans.shape[1], reducer.reduce_span)] if spans else []
+    return [*ahead, Phase(groups * parts, work)]
+
+
+def reduce_runs(
+    target: Target, shares: Shares, reduction: str, terms: Terms, order: Order | None, result: Any
+) -> Array:
+    """The table of the ``(outer, size, width)`` results, in the shape of `result`.
+
+    That is its type, or a table to add a sum to. Without an `order`, the entries are `size` bags of
+    one length.
+    """
+    outer, _, width = terms.table.shape
+    size = result.size // (outer * width)
+    length = (order.given if order else terms.sources).size
+    results = [result]
+    if (length if order else length // size) >= 2 * shares.span:
+        shape = outer, length // shares.span, width
+        results.append(jax.ShapeDtypeStruct(shape, working_dtype(result.dtype)))
+    in_place = not isinstance(result, jax.ShapeDtypeStruct)
+    return launch(target, _kernel, (terms, order), results, shares, reduction, in_place)[0]

@@ -1,0 +1,153 @@
+"""Puts entries in the order of their rows, by a stable radix sort.
+
+It first looks whether they are in order already, and then moves nothing. So sorted ids are quick
+without a promise, and a false promise does no harm.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._core.target import Processor, Target
+from jaxops._kernels.cpu.rows import load_offset
+from jaxops._kernels.cpu.tasks.launch import launch
+from jaxops._kernels.cpu.tasks.program import Buffer, Phase, each, local, loop, when
+
+_LANES = 16
+
+
+class Order(NamedTuple):
+    """A list of entries, sorted by row. An entry whose row is outside the table comes last.
+
+    Attributes:
+        given: the row of each entry.
+        start: one number. If the entries were in order, it is how many dropped ones lead them, and
+            the last two arrays hold nothing. Otherwise it is -1.
+        rows: the rows in ascending order.
+        entries: the entry that each of those came from.
+    """
+
+    given: Any
+    start: Any
+    rows: Any
+    entries: Any
+
+
+def load_rows(buffer: Buffer, size: int, at: Any, count: int | None = None) -> Array:
+    """Rows of a table, with `size` for those outside it."""
+    unsigned = np.dtype(f"u{buffer.dtype.itemsize}")
+    rows = lax.min(lax.convert_element_type(buffer.load(at, count), unsigned), unsigned.type(size))
+    return lax.convert_element_type(rows, buffer.dtype if count else np.int64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sort:
+    """A task takes one of `chunks` parts of the list, and a pass sorts by up to `bits` bits."""
+
+    chunks: int
+    bits: int
+
+    def __call__(self, target: Target, rows: Array, size: int) -> Order:
+        passes = math.ceil(size.bit_length() / self.bits)
+        digit = math.ceil(size.bit_length() / passes)
+        lists = [jax.ShapeDtypeStruct(rows.shape, dtype) for dtype in (rows.dtype, np.int32)]
+        start, counts = (jax.ShapeDtypeStruct(x, np.int32) for x in ((1,), (self.chunks, 2**digit)))
+        results = [start, counts, *lists * min(passes, 2)]
+        found = launch(target, _sort, rows, results, size, passes)
+        return Order(rows, found[0], *found[2:4])
+
+
+def _sort(
+    _: Processor,
+    size: int,
+    passes: int,
+    given: Buffer,
+    start: Buffer,
+    counts: Buffer,
+    *lists: Buffer,
+) -> list[Phase]:
+    (chunks, radix), length = counts.shape, given.size
+    share = math.ceil(length / chunks)
+
+    def bounds(chunk: Any) -> tuple[Any, Any]:
+        return lax.min(chunk * share, length), lax.min(chunk * share + share, length)
+
+    def find_falls(chunk: Any) -> None:
+        """Counts the entries whose row is below the one before, and adds up their places."""
+
+        def step(lanes: int, at: Array, sums: list[Array]) -> list[Array]:
+            falls = load_rows(given, size, at, lanes) < load_rows(given, size, at - 1, lanes)
+            places = np.arange(lanes, dtype=np.int32) + at.astype(np.int32)
+            return [sums[0] + falls.astype(np.int32), sums[1] + jnp.where(falls, places, 0)]
+
+        first, stop = bounds(chunk)
+        first = lax.max(first, 1)
+        middle = stop - (lax.max(stop - first, 0) & (_LANES - 1))
+        found = [
+            loop(a, b, functools.partial(step, lanes), [np.zeros(lanes, np.int32)] * 2, lanes)
+            for a, b, lanes in ((first, middle, _LANES), (middle, stop, 1))
+        ]
+        for k, (many, last) in enumerate(zip(*found)):
+            counts.store(chunk * radix + k, many.sum(dtype=np.int32) + last[0])
+
+    def decide(_: Any) -> None:
+        zeros = np.zeros(2, np.int32)
+        sums = loop(0, chunks, lambda k, sums: sums + counts.load(k * radix, 2), zeros)
+        falls, place = sums[0], sums[1]
+        # One fall may end the dropped entries that lead the list.
+        is_sorted = falls <= (load_rows(given, size, 0) == size).astype(np.int32)
+        start.store(0, jnp.where(is_sorted, place, -1))
+
+    def digit_of(number: int, row: Array) -> Array:
+        return (row >> (number * (radix.bit_length() - 1))) & (radix - 1)
+
+    def count(number: int, rows: Buffer, chunk: Any) -> None:
+        def step(at: Array) -> None:
+            place = chunk * radix + digit_of(number, load_rows(rows, size, at))
+            counts.store(place, counts.load(place) + 1)
+
+        counts.fill(chunk * radix, chunk * radix + radix, 0)
+        each(*bounds(chunk), step)
+
+    def move(number: int, old: tuple, new: tuple, chunk: Any) -> None:
+        places, lanes = local(radix, np.int32, counts.faults), min(radix, _LANES)
+
+        def find_places(digit: Any, before: Array) -> Array:
+            """A digit's entries follow all the lower digits, and its own from earlier chunks."""
+
+            def add(k: Array, sums: Array) -> Array:
+                return sums + counts.load(k * radix + digit, lanes)
+
+            earlier = loop(0, chunk, add, np.zeros(lanes, np.int32))
+            ends = totals = jnp.asarray(loop(chunk, chunks, add, earlier))
+            for shift in (2**k for k in range(lanes.bit_length() - 1)):
+                ends += lax.concatenate([np.zeros(shift, np.int32), ends[:-shift]], 0)
+            places.store(digit, before + ends - totals + earlier)
+            return before + ends[-1]
+
+        def step(at: Array) -> None:
+            row = load_rows(old[0], size, at)
+            place = load_offset(places, digit := digit_of(number, row))
+            places.store(digit, place + 1)
+            new[0].store(place, row)
+            new[1].store(place, old[1].load(at) if old[1] else at)
+
+        loop(0, radix, find_places, np.int32(0), lanes)
+        each(*bounds(chunk), step)
+
+    def unless_sorted(work: Callable[..., None], *args: Any) -> Phase:
+        return Phase(chunks, lambda chunk: when(start.load(0) < 0, lambda: work(*args, chunk)))
+
+    phases, old = [Phase(chunks, find_falls), Phase(1, decide)], (given, None)
+    for number in range(passes):
+        new: Any = lists[2 * ((passes - 1 - number) % 2) :][:2]
+        phases += [unless_sorted(count, number, old[0]), unless_sorted(move, number, old, new)]
+        old = new
+    return phases

@@ -1,0 +1,378 @@
+"""The choice of a method for a sum, with every threshold that it rests on.
+
+It depends on shapes and on the target, and never on the number of cores. The figures for a GPU are
+from an H200.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import export
+
+from jaxops._core.target import Target
+from jaxops._kernels.cpu import partial_tables, reduce_runs
+from jaxops._kernels.cpu.sort import Sort
+from jaxops._kernels.gpu.integer_sums import Atomics
+from jaxops._math import fixed_point
+from jaxops._math.dtypes import working_dtype
+from jaxops._sums import costs, in_lax, products
+from jaxops._sums.in_steps import Blocks, ComplexWeights, Gathered, SoftmaxInSteps
+from jaxops._sums.on_cpu import CpuRuns, CpuTables
+from jaxops._sums.on_gpu import GpuRuns, IntegerSums
+from jaxops._sums.on_tpu import TpuRuns
+from jaxops._sums.problem import Method, Problem
+from jaxops._sums.products import DOT
+
+
+def choose(problem: Problem, target: Target, implementation: str) -> Method:
+    """The method for an `implementation`. Unless that is "xla", kernels must be able to serve."""
+    if 0 in (*problem.edges, *problem.row, problem.resolve.size, *(problem.source or ())):
+        return products.NoProducts() if problem.reduction == DOT else in_lax.Empty()
+    if implementation == "auto":
+        wins = {"cpu": _cpu_wins, "cuda": _gpu_wins}.get(target.platform)
+        kernel = "llvm" if target.platform == "cpu" else "pallas"
+        implementation = kernel if wins and wins(problem, target) else "xla"
+    if implementation == "xla":
+        return _in_lax(problem, target)
+    if problem.weights is not None and problem.weights.kind == "c":
+        real = dataclasses.replace(problem, weights=np.finfo(problem.weights).dtype)
+        return ComplexWeights(choose(real, target, implementation))
+    if implementation == "llvm":
+        return _on_cpu(problem)
+    return TpuRuns() if target.platform == "tpu" else _on_gpu(problem, target)
+
+
+def splits_well(problem: Problem, target: Target) -> bool:
+    """Whether the method in lax ops is the plain JAX line, which the compiler splits well."""
+    _, _, size, count, _ = problem.extents
+    is_free = _uses_atomics(target) and not problem.deterministic
+    if problem.source is None:
+        return is_free or problem.unique or 1 in (count, size) or not _is_inexact(problem)
+    blocks = _blocks(problem, target)
+    return is_free and blocks.columns == blocks.width
+
+
+def _is_inexact(problem: Problem) -> bool:
+    return jnp.issubdtype(problem.dtype, jnp.inexact)
+
+
+def _uses_atomics(target: Target) -> bool:
+    """Whether XLA's scatter adds in an order that varies."""
+    return target.platform not in ("cpu", "tpu")
+
+
+def _table_elements(problem: Problem) -> Any:
+    """The size of the largest table whose rows are gathered."""
+    return max(math.prod(x or [0]) for x in (problem.source, problem.other)) * problem.extents.width
+
+
+# In lax ops.
+
+_NARROW = 4
+"""Up to this many elements in a row, two passes of integer atomics are faster than a sort."""
+_NARROW_IN_FLOAT64 = 16
+"""Up to this many, a scatter in float64 on a CPU is faster than one into partial sums."""
+_BLOCK_ELEMENTS = 2**22
+"""A block has as many columns as give this many elements over all the edges, or twice as many on a
+GPU, where each step of a loop costs more."""
+_GPU_UNBLOCKED_ELEMENTS = 2**26
+"""A GPU fuses most rows away, so it needs no loop up to this, or to half of the table."""
+_FEWEST_COLUMNS = 16
+"""A block has at least this many columns, which in float32 fill a cache line. A CPU stores every
+block, so there it may have a quarter of them."""
+
+
+def _blocks(problem: Problem, target: Target) -> Blocks:
+    heads, width = (
+        math.prod(x) for x in np.split(np.array(problem.row, object), [problem.head_dims])
+    )
+    edges, on_gpu = math.prod(problem.edges), _uses_atomics(target)
+    is_static = not export.is_symbolic_dim(problem.elements * math.prod(problem.source or ()))
+    # A GPU always computes the terms of atomics as it goes.
+    is_scatter = problem.reduction != DOT and problem.resolve.size != 1
+    if on_gpu and is_scatter and not problem.deterministic:
+        return Blocks(heads, width, width)
+    if on_gpu and is_static:
+        source = math.prod(problem.source or ()) * problem.extents.width
+        if problem.elements <= max(_GPU_UNBLOCKED_ELEMENTS, source // 2):
+            return Blocks(heads, width, width)
+    columns = _FEWEST_COLUMNS // (4 if target.platform == "cpu" else 1)
+    if export.is_symbolic_dim(heads):
+        return Blocks(heads, width, jax.core.min_dim(width, columns))
+    if not export.is_symbolic_dim(edges):
+        columns = max(_BLOCK_ELEMENTS * (1 + on_gpu) // edges, columns)
+    if target.partitioned and heads == 1 and not export.is_symbolic_dim(width) and columns < width:
+        heads = math.gcd(width, _FEWEST_COLUMNS)
+        width //= heads
+    return Blocks(
+        heads, width, jax.core.min_dim(width, 2 ** (-(-columns // heads) - 1).bit_length())
+    )
+
+
+def _partial_terms(dtype: np.dtype) -> int:
+    """How many terms a partial sum in float32 takes. Twice as many need no partial sums.
+
+    A running float32 sum of 63 equal terms is off by about 6e-7, and one of 2047 by about 2e-5.
+    """
+    return 32 if working_dtype(dtype) == dtype else 1024
+
+
+def _is_sparse(problem: Problem, target: Target) -> bool:
+    """Whether a table in the working dtype would cost far more than the updates and their sort.
+
+    Sorting an index takes about as long as passing over 256 elements.
+    """
+    batch, outer, size, count, width = problem.extents
+    if not problem.extents.is_static or target.partitioned:
+        return False
+    if _uses_atomics(target) and batch * size * outer * width <= 2**20:
+        return False  # A GPU passes over such a table faster than it launches a sort.
+    return size >= 4 * count and size * outer * width >= 256 * count
+
+
+def _scatter(problem: Problem, target: Target, **fields: Any) -> in_lax.Scatter:
+    _, _, size, count, _ = problem.extents
+    # Dropped indices may spoil the order, and a GPU takes the hint only to add up neighbours first.
+    # For complex numbers, its compiler crashes on that hint.
+    is_sorted = (
+        problem.grouped and target.platform in ("cuda", "rocm") and problem.dtype.kind != "c"
+    )
+    # To suit a neighbouring op, XLA may store the table by columns. Its atomics then take four
+    # times as long.
+    is_local = target.platform == "cuda" and not (target.obstacle or target.partitioned)
+    by_rows = is_local and bool(problem.row) and count >= 4 * size
+    is_unique = problem.unique or count == 1
+    return in_lax.Scatter(is_sorted=is_sorted, is_unique=is_unique, by_rows=by_rows, **fields)
+
+
+def _extreme_in_lax(problem: Problem, target: Target) -> Method:
+    # Among floats, the order of atomics could decide the sign of a zero, or which NaN survives. A
+    # collective may not pass a NaN on, and neither may a CPU's reduction.
+    is_float, on_gpu = jnp.issubdtype(problem.dtype, jnp.floating), _uses_atomics(target)
+    if problem.resolve.size == 1:
+        return in_lax.OneRow(is_float and (target.partitioned or target.platform == "cpu"))
+    if is_float and (target.partitioned or (on_gpu and problem.deterministic)):
+        return _scatter(problem, target, as_keys=True)
+    # A GPU has no atomic maximum of 16-bit floats, and imitating one is many times slower.
+    return _scatter(problem, target, accumulator=working_dtype(problem.dtype) if on_gpu else None)
+
+
+def _careful_sum(problem: Problem, target: Target) -> in_lax.InLax:
+    """A sum in float32 or wider, in a fixed order and without drift if the caller needs that."""
+    extents, working = problem.extents, working_dtype(problem.dtype)
+    row = extents.outer * extents.width if extents.is_static else np.inf
+    is_float32, terms = jnp.finfo(working).bits == 32, _partial_terms(problem.dtype)
+    if _uses_atomics(target):
+        if not problem.deterministic:
+            return _scatter(problem, target, accumulator=working)
+        # The compiler would split a sort by gathering all the updates on each device.
+        suits = (row <= _NARROW or target.partitioned) and target.x64 and is_float32
+        if suits and extents.count <= fixed_point.MOST_TERMS:
+            return in_lax.FixedPoint()
+        return in_lax.SortedSums()
+    if not is_float32 or (extents.is_static and extents.count < 2 * terms):
+        return in_lax.Scatter(working)
+    if target.fast_float64 and row <= _NARROW_IN_FLOAT64:
+        return in_lax.Scatter(np.promote_types(working, np.float64))
+    return in_lax.StagedSums(terms)
+
+
+def _in_lax(problem: Problem, target: Target) -> Method:
+    if problem.reduction == DOT:
+        return products.GatheredProducts(_blocks(problem, target))
+    if problem.source is not None:
+        blocks = _blocks(problem, target)
+        return Gathered(blocks, _in_lax(problem.of_terms((blocks.groups, blocks.columns)), target))
+    if problem.reduction == "softmax":
+        return SoftmaxInSteps(*(_in_lax(step, target) for step in SoftmaxInSteps.steps(problem)))
+    if problem.reduction != "sum":
+        return _extreme_in_lax(problem, target)
+    _, _, size, count, _ = problem.extents
+    # A GPU moves a scatter of one index into whatever its table is added to, which is faster still.
+    if count == 1 and not problem.has_base and not _uses_atomics(target):
+        return in_lax.OneIndex()
+    if problem.unique or count == 1 or not _is_inexact(problem):
+        return _scatter(problem, target)
+    if size == 1:
+        return in_lax.OneRow()
+    may_drift = not problem.deterministic and target.platform != "tpu"
+    if may_drift and problem.dtype == working_dtype(problem.dtype):
+        return _scatter(problem, target)
+    method = _careful_sum(problem, target)
+    if method == in_lax.Scatter(problem.dtype) and not problem.has_base:
+        return method  # Its table is the result.
+    if not _is_sparse(problem, target):
+        return method
+    compact = dataclasses.replace(problem, resolve=problem.resolve._replace(size=count))
+    return in_lax.Compacted(_careful_sum(compact, target))
+
+
+# On a GPU.
+
+_LARGE_EXTREME = 2**22
+"""From this many terms, a maximum in a fixed order takes the kernels. XLA's needs an atomic for
+every term, and took 35 times as long with equal indices. Below, the kernels' launches cost more."""
+_LONGEST_BAG = 128
+"""One thread walks a whole bag, so longer ones are reduced as segments are."""
+_NARROW_IN_SHARED_MEMORY = 32
+"""`_NARROW`, for a table whose atomics stay in shared memory."""
+_NARROW_IN_L2 = 8
+"""`_NARROW`, for a table of up to `_SUMS_IN_L2` sums that has several indices to each row."""
+_SUMS_IN_L2 = 2**22
+"""They take 32 MiB, which the L2 cache of an A100 or H200 holds."""
+_MOST_PARTS = 4
+"""The most blocks that share out a slice of the table. Each reads all of the slice's updates."""
+_COMMON_SCALE_FROM = 2**21
+"""With fewer updates, a common scale costs more than the atomics that it saves."""
+
+
+def _integer_sums(problem: Problem) -> Atomics | None:
+    """How integer atomics would sum the terms, or None if a sort is better."""
+    batch, outer, size, count, width = problem.extents
+    sums, is_dense = batch * outer * size * width, size <= 4 * count
+    can_sum = problem.terms.name in ("float16", "bfloat16", "float32") and sums < 2**31
+    can_sum &= working_dtype(problem.dtype) == np.float32 and count <= fixed_point.MOST_TERMS
+    if problem.reduction != "sum" or problem.grouped or not can_sum:
+        return None
+    if problem.has_base and not is_dense:
+        return None
+    # One kernel can do it all if there are many slices, or little work in each.
+    is_busy = batch * outer >= 64 or count * width <= 2**14
+    if is_busy and size * width <= Atomics.shared_sums * _MOST_PARTS:
+        return Atomics("by slice") if width <= _NARROW_IN_SHARED_MEMORY else None
+    is_in_l2 = sums <= _SUMS_IN_L2 and 4 * size <= count
+    if not is_dense or width > (_NARROW_IN_L2 if is_in_l2 else _NARROW):
+        return None
+    is_costly = sums > Atomics.cached_sums and problem.elements >= _COMMON_SCALE_FROM
+    return Atomics("common scale" if is_costly else "own scales")
+
+
+def _is_grouped(problem: Problem) -> bool:
+    """Whether the runs are worth finding without a sort. That takes a pass over all the rows."""
+    return problem.grouped and problem.resolve.size <= 4 * problem.extents.count
+
+
+def _makes_terms(problem: Problem) -> bool:
+    """The terms of narrow rows take no more memory than sorting the edges would."""
+    is_narrow = problem.reduction == "sum" and problem.extents.width <= _NARROW
+    return problem.source is not None and is_narrow and not _is_grouped(problem)
+
+
+def _on_gpu(problem: Problem, target: Target) -> Method:
+    _, outer, size, count, width = problem.extents
+    if problem.reduction == DOT:
+        return products.GpuProducts()
+    if _makes_terms(problem):
+        heads = math.prod(problem.row[: problem.head_dims])
+        blocks = Blocks(heads, width // heads, width // heads)
+        return Gathered(blocks, _on_gpu(problem.of_terms((heads, blocks.width)), target))
+    if problem.reduction == "softmax":
+        largest, total = SoftmaxInSteps.steps(problem)
+        # Atomics then beat a sort, unless so few rows share them that they wait for each other.
+        if width <= _NARROW and size >= 4096 and (atomics := _integer_sums(total)):
+            return SoftmaxInSteps(_in_lax(largest, target), IntegerSums(atomics))
+    if problem.source is None and (atomics := _integer_sums(problem)):
+        return IntegerSums(atomics)
+    if problem.bags and count <= _LONGEST_BAG:
+        return GpuRuns("bags")
+    if _is_grouped(problem):
+        return GpuRuns("grouped")
+    # The bounds of every row would cost far more than the indices, and much beside the table.
+    ratio = 1 if problem.has_base else 4 if outer * width * problem.dtype.itemsize < 64 else 256
+    return GpuRuns("sort", by_entry=problem.reduction == "sum" and size > ratio * count)
+
+
+def _reads_little(problem: Problem, target: Target, share: int) -> bool:
+    """Whether computing a whole table for a kernel could cost far more than the rows that it reads.
+
+    XLA would compute only those rows, for example of a table that is cast on its way in.
+    """
+    return not target.alone and _table_elements(problem) > share * problem.elements
+
+
+def _gpu_wins(problem: Problem, target: Target) -> bool:
+    _, _, size, count, width = extents = problem.extents
+    elements, reads_little = problem.elements, _reads_little(problem, target, 2)
+    if problem.reduction == DOT:
+        is_wide = math.prod(problem.row[problem.head_dims :]) > _NARROW
+        return is_wide and elements >= 2**24 and not reads_little
+    if problem.source is not None and size == 1:
+        # XLA is at memory speed for short bags, and at a third of it for bags of 32.
+        least = 2**22 if problem.edges[-1] >= 16 else _GPU_UNBLOCKED_ELEMENTS + 1
+        return width > _NARROW and elements >= least and not reads_little
+    if problem.unique or 1 in (count, size):
+        return False  # XLA then needs no atomics.
+    is_small_extreme = problem.reduction in ("max", "min") and elements < _LARGE_EXTREME
+    if problem.deterministic and _is_inexact(problem) and not is_small_extreme:
+        return True
+    if reads_little:
+        return False
+    if isinstance(_in_lax(problem, target), in_lax.Compacted):
+        return True  # The XLA route sorts too.
+    if problem.has_base and size > count:
+        return False  # In place, XLA has no table to clear.
+
+    itemsize, result = problem.terms.itemsize, problem.dtype.itemsize
+    if atomics := _integer_sums(problem):
+        kernels = costs.integers(extents, atomics)
+    else:
+        source = _table_elements(problem) or elements
+        kernels = costs.runs(extents, itemsize, result, problem.grouped, source)
+    if _makes_terms(problem) or (problem.source is None and not target.alone):
+        kernels += costs.lost_fusion(elements, itemsize)
+    kinds = {"min": ["max"], "softmax": ["max", "sum"]}.get(problem.reduction, [problem.reduction])
+    return kernels < sum(costs.atomics(extents, result, problem.grouped, kind) for kind in kinds)
+
+
+# On a CPU.
+
+_TINY = 2**9
+"""With fewer terms and results, a call takes a few µs either way, and XLA can fuse a plain one."""
+_TASK_COST = 2**16
+"""About how many elements a task adds, at least. That takes some 10 µs."""
+_EDGE_COST = 8
+"""An edge costs as much as this many more elements."""
+_MOST_TASKS = 256
+_NARROW_ON_CPU = 16
+"""Up to this many real numbers in a row, float64 tables are faster than a sort."""
+_TABLES_BYTES = 24 * 2**20
+"""The most memory for those tables, unless two take more. The C library keeps blocks of this size
+for the next call, but returns those over 32 MiB, whose page faults then cost more than the sum."""
+
+
+def _cpu_wins(problem: Problem, target: Target) -> bool:
+    _, _, size, count, _ = problem.extents
+    if problem.source is None and 1 in (count, size):
+        return False  # XLA fuses these with their neighbours.
+    if problem.reduction == DOT or size == 1:
+        return problem.elements >= _TINY and not _reads_little(problem, target, 8)
+    is_tiny = max(problem.elements, math.prod(problem.shape)) < _TINY
+    return not (is_tiny and count < 2 * _partial_terms(problem.dtype))
+
+
+def _on_cpu(problem: Problem) -> Method:
+    batch, outer, size, count, width = problem.extents
+    width *= 1 + (problem.dtype.kind == "c")
+    members, edges = batch * outer, batch * count
+    cost = members * (count * (width + _EDGE_COST) + size * width * (not problem.has_base))
+    tasks = min(math.ceil(cost / _TASK_COST), _MOST_TASKS)
+    if problem.reduction == DOT:
+        return products.CpuProducts(math.ceil(edges / tasks))
+    if problem.reduction == "softmax":
+        return SoftmaxInSteps(*map(_on_cpu, SoftmaxInSteps.steps(problem)))
+    if width <= _NARROW_ON_CPU and size <= 4 * count and not problem.grouped:
+        # Each table is cleared and added up, so it needs several edges to each of its rows.
+        tables = min(tasks, max(2, _TABLES_BYTES // (8 * size * width)))
+        parts = max(1, min(tables // members, max(2, count // (4 * size))))
+        return CpuTables(partial_tables.Shares(parts, tables))
+    span = max(256, 2 ** (outer * edges // tasks - 1).bit_length())
+    shares = reduce_runs.Shares(tasks, span)
+    if problem.bags:
+        return CpuRuns(None, shares)
+    # Edges that are in order are only looked at, which is too quick to be worth many threads.
+    chunks = min(math.ceil(edges / (2**18 if problem.grouped else 2**14)), 64)
+    return CpuRuns(Sort(chunks, min(11, max(4, (edges // chunks).bit_length() - 2))), shares)
