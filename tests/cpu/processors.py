@@ -22,6 +22,7 @@ AARCH64 = Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
 
 C_LIBRARY = {
     *("calloc", "free", "memcpy", "memmove", "memset", "fegetenv", "fesetenv", "sched_yield"),
+    "madvise",
     *(f"{name}{kind}" for name in ("sin", "cos", "sincos", "exp", "log") for kind in ("", "f")),
 }
 """All that compiled code may call."""

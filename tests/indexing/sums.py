@@ -11,14 +11,14 @@ import pytest
 from ways import assert_rounded_once, draw
 
 from cases import widen
+from cpu.processors import cpu_target
 from jaxops._core.settings import tracing_settings
-from jaxops._core.target import Target
 from jaxops._math.indexing import Resolver
 from jaxops._math.reductions import highest, lowest
 from jaxops._sums import products
 from jaxops._sums.problem import Operands, Problem
 
-CPU = Target("cpu", x64=True, fast_float64=True, may_regroup=True, checks_bounds=True)
+CPU = cpu_target()
 
 
 FACTOR = int(os.environ.get("JAXOPS_STACKS", "1"))

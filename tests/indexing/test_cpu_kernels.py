@@ -3,13 +3,22 @@
 Their configs are small, so that a small problem has several tasks, passes and spans.
 """
 
+import platform
+
 import jax
 import numpy as np
 import pytest
-from sums import SEED, check, draw_edges, draw_scatter, generated, pick
+from sums import CPU, SEED, check, draw_edges, draw_scatter, generated, hostile_ids, pick
+from ways import draw
 
+import jaxops
+from cpu.processors import AARCH64, assert_compiles_for, cpu_target, runnable
+from jaxops._core.settings import tracing_settings
 from jaxops._kernels.cpu import partial_tables, reduce_runs
+from jaxops._kernels.cpu.gather import gather
+from jaxops._kernels.cpu.offsets import segment_ids
 from jaxops._kernels.cpu.sort import Sort
+from jaxops._math.indexing import Extents, Resolver
 from jaxops._sums.in_steps import ComplexWeights
 from jaxops._sums.on_cpu import CpuRuns, CpuTables
 from jaxops._sums.products import DOT, CpuProducts
@@ -38,9 +47,12 @@ def draw_any(rng, rows, kind):
     return draw_edges(rng, pick(rng, rows), count, dtype, reduction, kind == "bags")
 
 
-def check_with_any_weights(method, problem, operands):
+def check_as_built(number, method, problem, operands):
+    """The problems take turns on code for this processor, for plain x86-64 and for AVX2."""
     is_complex = problem.weights is not None and problem.weights.kind == "c"
-    check(ComplexWeights(method) if is_complex else method, problem, operands)
+    names = ["host", "x86-64", "avx2"] if platform.machine() == "x86_64" else ["host"]
+    target = cpu_target(runnable(names[number % len(names)]))
+    check(ComplexWeights(method) if is_complex else method, problem, operands, target)
 
 
 @generated(8)
@@ -50,7 +62,7 @@ def test_runs(kind, number):
     problem, operands = draw_any(rng, ROWS, kind)
     sort = None if kind == "bags" else Sort(pick(rng, [1, 3, 7]), pick(rng, [2, 5, 11]))
     shares = reduce_runs.Shares(pick(rng, [1, 2, 5, 13]), pick(rng, [64, 128, 1024]))
-    check_with_any_weights(CpuRuns(sort, shares), problem, operands)
+    check_as_built(number, CpuRuns(sort, shares), problem, operands)
 
 
 @generated(6)
@@ -58,7 +70,7 @@ def test_runs(kind, number):
 def test_tables(kind, number):
     rng = np.random.default_rng([SEED, number, len(kind), 1])
     shares = partial_tables.Shares(pick(rng, [1, 1, 2, 5]), pick(rng, [1, 2, 4]))
-    check_with_any_weights(CpuTables(shares), *draw_any(rng, NARROW_ROWS, kind))
+    check_as_built(number, CpuTables(shares), *draw_any(rng, NARROW_ROWS, kind))
 
 
 @generated(8)
@@ -66,4 +78,47 @@ def test_products(number):
     rng = np.random.default_rng([SEED, number, 2])
     row, dtype = pick(rng, [*ROWS, (2100,), (2, 4200)]), pick(rng, DTYPES[:8])
     problem, operands = draw_edges(rng, row, pick(rng, [1, 9, 40]), dtype, DOT)
-    check(CpuProducts(pick(rng, [1, 7, 100])), problem, operands)
+    check_as_built(number, CpuProducts(pick(rng, [1, 7, 100])), problem, operands)
+
+
+@pytest.mark.parametrize("batch, length", [((), 5), ((3,), 999), ((2,), 2**17 + 70)])
+def test_offsets_that_may_repeat_or_fall(batch, length, rng):
+    run = jax.jit(lambda offsets: segment_ids(CPU, offsets, length=length))
+    offsets = rng.integers(0, length + 1, (*batch, 60), "i4") // 3 * 3
+    rising = np.sort(offsets)
+    with tracing_settings(CPU):
+        ids, hostile = (
+            run(rising),
+            run(offsets * rng.choice([1, -1, 2**20], offsets.shape).astype("i4")),
+        )
+    np.testing.assert_array_equal(ids, (rising[..., None] <= np.arange(length)).sum(-2) - 1)
+    assert np.isin(hostile, range(-1, 60)).all()
+
+
+@generated(6)
+def test_gather(number):
+    rng = np.random.default_rng([SEED, number, 3])
+    batch, outer, size, width = (pick(rng, x) for x in ([1, 2], [1, 3], [1, 900], [1, 5, 300]))
+    table = draw(rng, (batch, outer, size, width), pick(rng, [*DTYPES, "bool"]))
+    ids, fill = hostile_ids(rng, (batch, pick(rng, [1, 700])), size), np.ones((), table.dtype)
+    arguments = Resolver(size), Extents(batch, outer, size, ids.shape[1], width), fill
+    with tracing_settings(CPU):
+        rows = jax.jit(lambda *arrays: gather(CPU, *arrays, *arguments))(table, ids)
+    at = ids[:, None, :, None]
+    expected = np.take_along_axis(table, at.clip(0, size - 1), 2)
+    np.testing.assert_array_equal(rows, np.where(at == at.clip(0, size - 1), expected, fill))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_kernel_compiles_for_aarch64(dtype):
+    def program(x, weights, indices, offsets):
+        def loss(x, weights):
+            llvm = {"implementation": "llvm"}
+            sums = jaxops.gather_reduce(x, indices, weights=weights, offsets=offsets, **llvm)
+            largest = jaxops.segment_max(weights, indices, 9, **llvm)
+            return sums.sum() + largest.sum() + jaxops.gather(x, indices, **llvm).sum()
+
+        return jax.value_and_grad(loss, (0, 1))(x, weights)
+
+    specs = ((99, 48), dtype), ((9999,), dtype), ((9999,), "i4"), ((50,), "i4")
+    assert_compiles_for(AARCH64, program, *(jax.ShapeDtypeStruct(*x) for x in specs))

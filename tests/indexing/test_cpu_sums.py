@@ -1,11 +1,14 @@
 """The sums that "auto" takes on a CPU, at sizes with many tasks: their accuracy and memory."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxops
+from processes import run_python
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="These are a CPU's routes.")
 
@@ -203,3 +206,23 @@ def test_sums_with_the_same_ids_share_one_sort():
 
     program = compiled(both, ((5000, 40), "f4"), ((5000, 40), "f4"), ((5000,), "i4"))
     assert program.as_text().count("jaxops_cpu_kernel") == 3
+
+
+DIGEST = """
+import hashlib, os
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+import jax, numpy as np, jaxops
+
+rng, digest = np.random.default_rng(0), hashlib.sha256()
+ids = rng.zipf(1.2, 10**5).astype("i4") % 500
+for width in 1, 40:
+    data = rng.standard_normal((ids.size, width), "f4")
+    digest.update(np.asarray(jaxops.segment_sum(data, ids, 500)).tobytes())
+print(digest.hexdigest())
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_the_same_bits_on_one_core_and_on_all(tmp_path):
+    one, every = (run_python(DIGEST.replace("CORES", n), tmp_path) for n in ("1", "None"))
+    assert one == every

@@ -12,8 +12,10 @@ from jaxops._core.target import Processor, Target
 from jaxops._kernels.cpu.rows import (
     CACHED_BYTES,
     Columns,
+    can_pair,
     is_below,
     load_offset,
+    load_pairs,
     prefetch_distance,
     sum_dtype,
 )
@@ -48,6 +50,9 @@ def _kernel(_: Processor, share: int, sides: tuple[Terms, Terms], result: Buffer
         def products(column: Any, length: int) -> Array:
             read = Columns(width, head_width, length).read
             first = head * head_width + column
+            if all(can_pair(side, length, working) for side in sides):
+                places = ((side.table, row * width + first) for side, row in zip(sides, rows))
+                return lax.mul(*(load_pairs(*place, length) for place in places))
             return lax.mul(*(read(side, row, first, working) for side, row in zip(sides, rows)))
 
         def with_chunk(first: Any, total: Array) -> Array:

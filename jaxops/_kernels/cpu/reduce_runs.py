@@ -29,6 +29,7 @@ from jaxops._kernels.cpu.tasks.launch import launch
 from jaxops._kernels.cpu.tasks.program import (
     Buffer,
     Phase,
+    bisect,
     branch,
     divide,
     each,
@@ -45,6 +46,8 @@ from jaxops._math.reductions import REDUCTIONS
 _CHUNK = 64
 """The most terms of a running float32 sum, which is then off by 6e-7 at worst. The sums of a longer
 run's chunks are added in float64."""
+_LANES = 32
+"""The end of a run is sought in this many entries at a time."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,13 +103,8 @@ class _Sorted:
 
     def _bisect(self, is_before: Callable[[Array, Array], Array]) -> Array:
         """The first place where ``is_before(at, row)`` does not hold."""
-
-        def step(ends: tuple) -> tuple:
-            middle = (ends[0] + ends[1]) >> 1
-            before = is_before(middle, load_rows(self.rows, self.size, middle))
-            return lax.select(before, middle + 1, ends[0]), lax.select(before, ends[1], middle)
-
-        return repeat(lambda ends: ends[0] < ends[1], step, (self.start, self.length))[0]
+        rows, size = self.rows, self.size
+        return bisect(self.start, self.length, lambda at: is_before(at, load_rows(rows, size, at)))
 
     def first_row(self, part: Any, parts: int, writes_all: bool) -> Any:
         """Where one of several equal parts of the work begins. A row costs as much as an entry."""
@@ -122,15 +120,16 @@ class _Sorted:
         return self._bisect(lambda _, own: own < row)
 
     def end_of(self, row: Array, first: Array) -> Any:
-        lanes = min(32, self.length)
+        def count(at: Array, lanes: int) -> tuple:
+            is_own = self.rows.load(at, lanes) == row.astype(self.rows.dtype)
+            found = is_own.sum(dtype=np.int32).astype(np.int64)
+            return at + found, (found == lanes) & (at + lanes < self.length)
 
         def step(state: tuple) -> tuple:
-            # Near the end of the list, a vector also holds entries that were counted before.
-            at = lax.min(state[0], self.length - lanes)
-            is_new = np.arange(lanes, dtype=np.int32) >= (state[0] - at).astype(np.int32)
-            is_own = self.rows.load(at, lanes) == row.astype(self.rows.dtype)
-            count = (is_own & is_new).sum(dtype=np.int32).astype(np.int64)
-            return state[0] + count, count == lanes
+            at = state[0]
+            return branch(
+                at + _LANES <= self.length, lambda: count(at, _LANES), lambda: count(at, 1)
+            )
 
         return repeat(lambda state: state[1], step, (first, np.True_))[0]
 
@@ -170,7 +169,7 @@ class _Reducer:
                 total,
             )
 
-        return jnp.asarray(loop(first, stop, step, self.reader.identity))
+        return self.reader.in_order(jnp.asarray(loop(first, stop, step, self.reader.identity)))
 
     def _span_at(self, outer: Any, at: Any, column: Any) -> Any:
         assert self.spans is not None
@@ -185,8 +184,17 @@ class _Reducer:
         reduction, working, length = self.reader.reduction, self.reader.working, self.columns.length
         if self.runs.longest <= _CHUNK:
             return self._fold(outer, row, first, stop, column)
-        wide, is_long = sum_dtype(reduction, working), stop - first > _CHUNK
-        totals = local(length, wide, self.table.faults)
+        wide, is_long, padded = (
+            sum_dtype(reduction, working),
+            stop - first > _CHUNK,
+            length + -length % 8,
+        )
+        totals, parts = (local(padded, dtype, self.table.faults) for dtype in (wide, working))
+
+        def add_to_totals(at: Any) -> None:
+            total = combine(reduction, totals.load(at, 8), parts.load(at, 8).astype(wide))
+            totals.store(at, total)
+            parts.store(at, total)
 
         def of_chunk(at: Array) -> tuple:
             end = lax.select(is_long, lax.min(stop, (at | (_CHUNK - 1)) + 1), stop)
@@ -204,13 +212,18 @@ class _Reducer:
                 )
 
             def with_totals() -> Array:
-                total = combine(reduction, totals.load(0, length), part.astype(wide))
-                totals.store(0, total)
-                return total.astype(working)
+                # A loop keeps the totals out of the registers, which short runs need.
+                parts.store(0, part)
+                each(0, padded, add_to_totals, 8)
+                return parts.load(0, length)
 
             return end, branch(is_long, with_totals, lambda: part)
 
-        when(is_long, lambda: totals.store(0, self.reader.identity))
+        empty = np.full(8, self.reader.identity[0])
+        when(
+            is_long,
+            lambda: each(0, padded, lambda at: [x.store(at, empty) for x in (totals, parts)], 8),
+        )
         return repeat(lambda state: state[0] < stop, step, (first, self.reader.identity))[1]
 
     def reduce_span(self, task: Any) -> None:

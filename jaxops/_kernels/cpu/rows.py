@@ -14,6 +14,7 @@ from jaxops._kernels.cpu.tasks.program import Buffer, branch, divide
 from jaxops._kernels.terms import Terms
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.reductions import REDUCTIONS, is_tie
+from jaxops._math.words import from_bits
 
 CACHED_BYTES = 2**18
 """A table of this size stays in a core's own cache, so its rows need no prefetch."""
@@ -41,6 +42,23 @@ def sum_dtype(reduction: str, working: np.dtype) -> np.dtype:
 
 def combine(reduction: str, a: Array, b: Array) -> Array:
     return REDUCTIONS[reduction].merge((a,), [(b,)])[0]
+
+
+def load_pairs(table: Buffer, offset: Any, length: int) -> Array:
+    """An even number of bfloat16 as float32: those in even places, and then those in odd ones.
+
+    That takes half the instructions that keeping their order would.
+    """
+    words = lax.bitcast_convert_type(table.load(offset, length).reshape(-1, 2), np.uint32)
+    return from_bits(lax.concatenate([words << 16, words & np.uint32(0xFFFF0000)], 0))
+
+
+def can_pair(terms: Terms, length: int, dtype: np.dtype) -> bool:
+    """Whether `load_pairs` can read these terms as `dtype`, in blocks of this length."""
+    is_plain = terms.ties is None and terms.zero_point is None
+    return (
+        is_plain and (terms.table.dtype, dtype) == (jnp.bfloat16, np.float32) and length % 16 == 0
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,6 +141,13 @@ class Reader:
         most //= 1 + (terms.ties is not None and not whole)
         self.columns = Columns.of(width, terms.weights.shape[1] if terms.weights else 1, most)
         self.identity = np.full(self.columns.length, *REDUCTIONS[reduction].identity(self.working))
+        length = self.columns.length
+        is_one_head = length <= self.columns.head_width
+        self._pairs = not whole and is_one_head and can_pair(terms, length, self.working)
+
+    def in_order(self, block: Array) -> Array:
+        """A block of terms, or of their sums, with its columns in their own order."""
+        return block.reshape(2, -1).T.reshape(-1) if self._pairs else block
 
     def prefetch(self, outer: Any, entry: Any, column: Any) -> None:
         """Starts to fetch the block of an entry's source."""
@@ -140,7 +165,10 @@ class Reader:
 
         def term() -> Array:
             own = outer * self.rows + source
-            values = columns.read(terms, own, column, self.working)
+            if self._pairs:
+                values = load_pairs(terms.table, own * columns.width + column, columns.length)
+            else:
+                values = columns.read(terms, own, column, self.working)
             if terms.weights:
                 values *= columns.spread(terms.weights, entry, column, self.working)
             if terms.ties:

@@ -32,6 +32,7 @@ from jaxops._ops.indexing.indices import (
 )
 from jaxops._ops.indexing.options import OutSharding, checked_flag, frozen, shared_params
 from jaxops._ops.indexing.primitives.edges import bind_edges, gather_max_p, gather_sum_p
+from jaxops._ops.indexing.primitives.offsets import segment_ids_of
 from jaxops._ops.indexing.primitives.slices import sharding_of
 from jaxops._ops.indexing.quantized import Quantized
 from jaxops._ops.indexing.segments import as_mean, segment_sum
@@ -196,13 +197,6 @@ def _as_rows(indices: Array, size: Any) -> Array:
     return to_positions(indices, size, "fill", wrap_negative=False)
 
 
-def _segments_of(offsets: Array, length: Any) -> Array:
-    """The group of each index: those outside the offsets get -1 or the number of groups."""
-    starts = jnp.where(offsets < 0, jnp.zeros_like(offsets), offsets)
-    marks = segment_sum(jnp.ones_like(starts, np.int32), starts, length, implementation="xla")
-    return lax.cumsum(marks) - 1
-
-
 class _Edges:
     """The groups of a call as the primitives take them. Each bag is one member of a batch."""
 
@@ -327,7 +321,7 @@ def _gather_reduce(
     params = dict(request.options) | request.route
     reduce, groups, is_sorted, dtype = map(params.pop, ("reduce", "groups", "is_sorted", "dtype"))
     if offsets is not None:
-        ids, is_sorted = _segments_of(offsets, indices.shape[0]), True
+        ids, is_sorted = segment_ids_of(offsets, indices.shape[0], request.implementation), True
     edges = _Edges(indices, x.shape[0], ids, groups, is_sorted, **params)
 
     factors = [

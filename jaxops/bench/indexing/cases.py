@@ -16,17 +16,19 @@ def _workload(
     make: Callable[[Problem], Task],
     p: Problem,
     square: bool = False,
+    shrinks: bool = True,
     deterministic: bool = True,
     wraps: bool = True,
     **fields: Any,
 ) -> Workload:
     """A CPU gets a 64th of the elements: an 8th of each side of a `square` problem.
 
-    A case whose plain forms are those of another case `wraps` none of them.
+    A problem that never `shrinks` has one size on every device. A case whose plain forms are
+    those of another case `wraps` none of them.
     """
     if on_cpu() and square:
         p = dataclasses.replace(p, size=p.size // 8, count=p.count // 8, width=p.width // 8)
-    elif on_cpu():
+    elif on_cpu() and shrinks:
         p = p.on_cpu()
     task = make(p)
     return Workload(
@@ -102,6 +104,15 @@ for _kind, _problem in (
 ):
     _add(f"segment_sum/{_kind}/fixed-order", segments.segment_sum, _problem, wraps=False)
     _add(f"segment_sum/{_kind}/any-order", segments.segment_sum, _problem, deterministic=False)
+for _width in 128, 16:  # The graph has the size of ogbn-arxiv, with each edge in both directions.
+    _graph = Problem(170_000, 2_300_000, _width, promised=True)
+    _add(f"messages/large/width-{_width}", messages.forward, _graph, shrinks=False)
+for _kind, _problem in (
+    ("rows", Problem(100_000, 10**6, 128)),
+    ("triples", Problem(100_000, 4 * 10**6, 3)),
+    ("scalars", Problem(256, 4 * 10**6, 1)),
+):
+    _add(f"segment_sum/large/{_kind}", segments.segment_sum, _problem, shrinks=False)
 _add("segment_max/sorted/{}", segments.segment_max, _SORTED)
 _add("segment_softmax/sorted", segments.segment_softmax, dataclasses.replace(_SORTED, width=8))
 _add("scatter_add/donated/{}", segments.scatter_add, Problem(2**21, 2**14, 128), donated=True)

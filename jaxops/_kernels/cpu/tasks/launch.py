@@ -1,6 +1,7 @@
 """Launches a CPU kernel, as a custom call."""
 
 import functools
+import mmap
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxops._core.target import Processor, Target
-from jaxops._kernels.cpu.tasks.program import Buffer, Phase
+from jaxops._kernels.cpu.tasks.program import Buffer, Phase, call
 
 Kernel = Callable[..., Sequence[Phase]]
 """``kernel(processor, *options, operands, *results)``, with a `Buffer` in place of each array."""
@@ -37,6 +38,23 @@ def _buffer(address: Array, like: ShapedArray, faults: Buffer | None) -> Buffer:
     return Buffer(address, like.shape, np.dtype("u1") if like.dtype == bool else like.dtype, faults)
 
 
+def _in_huge_pages(results: Sequence[Buffer]) -> list[Phase]:
+    """On Linux, asks for huge pages for the largest results, as NumPy does for its arrays.
+
+    The C library maps such a block anew for each call, and in small pages its faults can cost more
+    than the kernel.
+    """
+    large = [x for x in results if x.size * x.dtype.itemsize >= 2**25]
+
+    def advise(_: Any) -> None:
+        for x in large:
+            first = (x.address + (mmap.PAGESIZE - 1)) & -mmap.PAGESIZE
+            length = x.size * x.dtype.itemsize - mmap.PAGESIZE
+            call("madvise", first, length, np.int32(mmap.MADV_HUGEPAGE), result=np.int32)
+
+    return [Phase(1, advise)] if large and hasattr(mmap, "MADV_HUGEPAGE") else []
+
+
 def prepare() -> Processor:
     """Lets this process run programs that have CPU kernels, and names the machine's processor."""
     from jaxops._kernels.cpu.tasks import compiler, runtime
@@ -56,7 +74,10 @@ def _attribute(launch: _Launch) -> bytes:
         counter = faults if launch.checks_bounds else None
         buffers = [_buffer(*array, counter) for array in zip(addresses, launch.types)]
         operands, results = buffers[:count], buffers[count + len(launch.in_place) :]
-        return launch.kernel(processor, *launch.options, launch.tree.unflatten(operands), *results)
+        phases = launch.kernel(
+            processor, *launch.options, launch.tree.unflatten(operands), *results
+        )
+        return [*_in_huge_pages(results), *phases]
 
     return runtime.attribute_of(processor, plan, len(launch.types))
 

@@ -89,6 +89,17 @@ def in_vectors(start: Any, stop: Any, lanes: int, action: Callable[[Any, int], o
     each(whole, stop, lambda first: action(first, 1))
 
 
+def bisect(start: Any, stop: Any, is_before: Callable[[Array], Array]) -> Array:
+    """The first number of a range for which `is_before` does not hold, or else `stop`."""
+
+    def step(ends: tuple) -> tuple:
+        middle = (ends[0] + ends[1]) >> 1
+        before = is_before(middle)
+        return lax.select(before, middle + 1, ends[0]), lax.select(before, ends[1], middle)
+
+    return repeat(lambda ends: ends[0] < ends[1], step, (start, stop))[0]
+
+
 def divide(number: Any, divisor: int) -> tuple[Any, Any]:
     """`divmod` of a number that is not negative, without the steps that a sign would need."""
     if isinstance(number, int) or divisor == 1:

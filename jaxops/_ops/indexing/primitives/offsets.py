@@ -1,0 +1,78 @@
+"""The primitive that turns the offsets of groups into a group for each index.
+
+Its operand is ``(*batch, groups + 1)``, and its result is ``(*batch, length)``. An index before the
+first offset gets -1, and one after the last gets the number of groups.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from jaxops._core.lowering import Kernel, Routes
+from jaxops._core.primitive import define
+from jaxops._core.target import Target
+from jaxops._kernels.cpu.offsets import segment_ids
+from jaxops._kernels.cpu.tasks.launch import prepare
+from jaxops._math.indexing import to_positions
+from jaxops._ops.indexing.primitives.slices import scatter_add_p
+
+
+def segment_ids_of(offsets: Array, length: Any, implementation: str) -> Array:
+    """The group of each of `length` indices. Only a CPU has a kernel for this."""
+    starts = to_positions(offsets, length + 1, "clip", wrap_negative=False)
+    route = "auto" if implementation in ("auto", "llvm") else "xla"
+    return offsets_p.bind(starts, length=length, implementation=route)
+
+
+def _result(offsets: ShapedArray, *, length: Any, implementation: str) -> ShapedArray:
+    spec = jax.P(*offsets.sharding.spec.partitions[:-1], None)
+    shape, sharding = (*offsets.shape[:-1], length), offsets.sharding.update(spec=spec)
+    return offsets.update(shape=shape, dtype=np.dtype(np.int32), sharding=sharding, weak_type=False)
+
+
+def _xla(target: Target, offsets: Array, *, length: Any) -> Array:
+    last = offsets.ndim - 1
+    layout = {"axis": last, "batch_dims": last, "size": length, "out_sharding": None}
+    options = {"mode": "fill", "deterministic": True, "implementation": "xla"}
+    marks = scatter_add_p.bind(jnp.ones_like(offsets, np.int32), offsets, **layout, **options)
+    return lax.cumsum(marks, last) - 1
+
+
+def _jvp(primitive: Primitive, primals: Any, _: Any, **params: Any) -> tuple[Array, Any]:
+    value = primitive.bind(*primals, **params)
+    return value, ad.Zero(jax.typeof(value).to_tangent_aval())
+
+
+def _taylor(primitive: Primitive, primals: Any, series: Any, **params: Any) -> tuple[Array, Any]:
+    value = primitive.bind(*primals, **params)
+    return value, [jnp.zeros_like(value)] * len(series[0])
+
+
+def _batch(primitive: Primitive, operands: Any, dims: Any, **params: Any) -> tuple[Array, int]:
+    return primitive.bind(jnp.moveaxis(operands[0], dims[0], 0), **params), 0
+
+
+def _kernel_wins(target: Target, offsets: Array, *, length: int) -> bool:
+    """XLA's running sum takes some 15 ns for each index on a CPU."""
+    return target.platform == "cpu" and length * offsets.size // offsets.shape[-1] >= 256
+
+
+offsets_p = define(
+    "segment_ids_of_offsets",
+    Routes(
+        "gather_reduce",
+        _xla,
+        lambda *_, **__: None,
+        {"cpu": Kernel(segment_ids, lambda *_, **__: None, _kernel_wins, prepare)},
+    ),
+    result=_result,
+    jvp=_jvp,
+    batch=_batch,
+    taylor=_taylor,
+)
