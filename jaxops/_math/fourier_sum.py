@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +13,6 @@ from jaxops._math.pins import Pin
 
 CHUNK = 128
 """The most terms that are added one after another, without carrying their rounding errors."""
-
-
-class Tiling(NamedTuple):
-    """How a platform works through the matrix.
-
-    Attributes:
-        terms: about how many phases a tile has.
-        stored: ends a fusion, or leaves an array as it is. A tile's steps pass through it.
-    """
-
-    terms: int
-    stored: Callable[[Array], Array]
 
 
 def carried(total: Array, part: Array, pin: Pin) -> tuple[Array, Array]:
@@ -62,7 +50,7 @@ def _map(function: Callable[[Any], Array], blocks: Any) -> Array:
     return lax.map(function, blocks)
 
 
-def _tile(tiling: Tiling, method: Method, n: int, freq: Array, c: Array, parts: Parts) -> Array:
+def _tile(method: Method, n: int, freq: Array, c: Array, parts: Parts) -> Array:
     """The real and the imaginary parts of each chunk's sums.
 
     A tile has `b` members of the batch, `s` chunks of `n` points, `m` frequencies and `c` channels.
@@ -71,13 +59,13 @@ def _tile(tiling: Tiling, method: Method, n: int, freq: Array, c: Array, parts: 
     weights = jnp.concatenate([c.real, c.imag], axis=1)
     weights = weights.reshape(*weights.shape[:2], c.shape[2] // n, n).swapaxes(1, 2)
     x = jnp.moveaxis(method.of_points(parts), 2, 0)
-    x = tiling.stored(x.reshape(*x.shape[:2], x.shape[2] // n, n))
+    x = x.reshape(*x.shape[:2], x.shape[2] // n, n)
     # The frequencies fill the vector registers, unless they are too few.
     if freq.shape[2] >= min(16, n):
         axes, phases = "bsnm", method.turns(x[..., None], freq[:, :, None, None, :])
     else:
         axes, phases = "bsmn", method.turns(x[:, :, :, None, :], freq[:, :, None, :, None])
-    waves = cos_and_sin(tiling.stored(phases), weights.dtype)
+    waves = cos_and_sin(phases, weights.dtype)
     product = functools.partial(jnp.einsum, f"bscn,{axes}->bscm", weights, precision="highest")
     (real_cos, imag_cos), (real_sin, imag_sin) = (jnp.split(product(w), 2, axis=2) for w in waves)
     return jnp.stack([real_cos - imag_sin, real_sin + imag_cos])
@@ -98,25 +86,26 @@ def _all_points(tile: Callable[..., Array], pin: Pin, c: Array, x: Parts) -> Arr
     return lax.complex(*sums.sum(2))
 
 
-def fourier_sum(tiling: Tiling, pin: Pin, method: Method, c: Array, x: Parts, freq: Parts) -> Array:
+def fourier_sum(terms: int, pin: Pin, method: Method, c: Array, x: Parts, freq: Parts) -> Array:
     """The ``(batch, channels, M)`` sums for complex `c` of the shape ``(batch, channels, N)``.
 
-    The parts of `x` are ``(batch, N, D)``, and those of `freq` are ``(batch, M, D)``.
+    The parts of `x` are ``(batch, N, D)``, and those of `freq` are ``(batch, M, D)``. A tile has
+    about `terms` phases.
     """
     (batch, _, points), frequencies = c.shape, freq[0].shape[1]
     n = _even(points, CHUNK, 16)
-    m = _even(frequencies, tiling.terms // n if isinstance(frequencies, int) else 256, 16)
+    m = _even(frequencies, terms // n if isinstance(frequencies, int) else 256, 16)
     chunks = (points + n - 1) // n
-    s = _even(chunks, max(1, tiling.terms // (n * m))) if isinstance(chunks, int) else 1
-    b = _even(batch, max(1, tiling.terms // (n * m * s))) if isinstance(batch, int) else 1
+    s = _even(chunks, max(1, terms // (n * m))) if isinstance(chunks, int) else 1
+    b = _even(batch, max(1, terms // (n * m * s))) if isinstance(batch, int) else 1
 
     def of_members(operands: tuple[Array, Parts, Parts]) -> Array:
         c, x, freq = operands
         c, x = _blocks(c, 2, s * n), [_blocks(part, 1, s * n) for part in x]
 
         def of_frequencies(parts: Parts) -> Array:
-            rows = tiling.stored(jnp.moveaxis(method.of_frequencies(parts), 2, 0))
-            return _all_points(functools.partial(_tile, tiling, method, n, rows), pin, c, x)
+            rows = jnp.moveaxis(method.of_frequencies(parts), 2, 0)
+            return _all_points(functools.partial(_tile, method, n, rows), pin, c, x)
 
         return _joined(_map(of_frequencies, [_blocks(part, 1, m) for part in freq]), 2, frequencies)
 

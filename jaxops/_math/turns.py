@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxops._math.constants import PI
-from jaxops._math.pins import pinned
+from jaxops._math.pins import Pin, pinned
 from jaxops._math.sincos import Reduced, evaluate, reduce_turns
 from jaxops._math.words import Multiply, bits, multiply_by_half_words, signed
 
@@ -73,24 +73,31 @@ def _with_subnormals(x: Array) -> Array:
     return jnp.where(size < 1 << 23, steps * 2.0**-149, x.astype(np.float64))
 
 
-def _short_parts(parts: Sequence[Array]) -> Iterator[Array]:
-    """float64s of at most 24 bits that have the same sum as the parts."""
+def short_parts(parts: Sequence[Array], flushed: int = 1) -> Iterator[Array]:
+    """float64s of at most 24 bits that have the same sum as the parts.
+
+    The first `flushed` parts may lose a subnormal value. A normal number's low part may be one.
+    """
     for place, x in enumerate(parts):
         if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize == 4:
             yield from (half.astype(np.float64) for half in (x >> 16 << 16, x & 0xFFFF))
-        elif place > 0 and x.dtype == np.float32:  # A normal number's low part may be subnormal.
+        elif place >= flushed and x.dtype == np.float32:
             yield _with_subnormals(x)
         else:
             yield x.astype(np.float64)
 
 
-def _fraction_in_float64(x: Sequence[Array], y: Sequence[Array]) -> Array:
-    """The first 32 binary places of ``sum(x) * sum(y)``."""
-    products = (a * b for a, b in itertools.product(_short_parts(x), _short_parts(y)))
-    fractions = (pinned(p - lax.round(p, lax.RoundingMethod.TO_NEAREST_EVEN)) for p in products)
+def fractions_of_products(x: Iterable[Array], y: Iterable[Array], pin: Pin) -> Iterator[Array]:
+    """The product of each pair of `short_parts`, less its whole turns. No step rounds."""
+    products = (a * b for a, b in itertools.product(x, y))
+    return (pin(p - lax.round(p, lax.RoundingMethod.TO_NEAREST_EVEN)) for p in products)
+
+
+def first_places(turns: Array) -> Array:
+    """The first 32 binary places of a float64 below 2**19."""
     # This offset fixes the exponent of the sum, so the places are the low half of its bits. Only
     # a CPU may take them so directly; see `bits`.
-    return bits(functools.reduce(operator.add, fractions) + 1.5 * 2**20).astype(np.uint32)
+    return bits(turns + 1.5 * 2**20).astype(np.uint32)
 
 
 def sincos_of_product(
@@ -102,7 +109,8 @@ def sincos_of_product(
     """
     width = word_width(dtype, *x, *y)
     if in_float64 and width == 32:
-        turns = _fraction_in_float64(x, y)
+        fractions = fractions_of_products(short_parts(x), short_parts(y), pinned)
+        turns = first_places(functools.reduce(operator.add, fractions))
     else:
         pairs = itertools.product(*([decompose(part, width) for part in parts] for parts in (x, y)))
         turns = functools.reduce(operator.add, (fraction(a, b, multiply) for a, b in pairs))

@@ -122,6 +122,7 @@ CASES: Cases = {
     "phasor_sum/forward/split": functools.partial(_forward, split=True),
     "phasor_sum/forward/channels": functools.partial(_forward, channels=16),
     "phasor_sum/forward/few-outputs": functools.partial(_forward, skew=9),
+    "phasor_sum/forward/one-output": functools.partial(_forward, skew=11, size=2**11),
     "phasor_sum/forward/few-points": functools.partial(_forward, skew=-9),
     "phasor_sum/forward/small": functools.partial(_forward, size=2**10),
     "phasor_sum/gradient": _gradient,

@@ -24,7 +24,9 @@ WAYS = {
     "xla-of-a-gpu": (functools.partial(on_target, GPUS["cuda-fast-float64"]), "xla"),
     "xla-in-integers": (functools.partial(on_target, GPUS["cuda-without-x64"]), "xla"),
     "pallas": (jax.jit, "pallas"),
+    **({} if ON_GPU else {"llvm": (jax.jit, "llvm")}),
 }
+XLA_AND_CPU = ["xla"] if ON_GPU else ["xla", "llvm"]
 spec = jax.ShapeDtypeStruct
 
 
@@ -39,8 +41,14 @@ def way(request, monkeypatch):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    for name in "_CPU", "_ACCELERATOR":
-        monkeypatch.setattr(routes, name, getattr(routes, name)._replace(terms=2**14))
+    for name in "_CPU_TILE", "_ACCELERATOR_TILE":
+        monkeypatch.setattr(routes, name, 2**14)
+
+
+@pytest.fixture(params=XLA_AND_CPU)
+def op(request):
+    """phasor_sum on each route that takes any dtype and many dimensions."""
+    return functools.partial(phasor_sum, implementation=request.param)
 
 
 def waves(x, freq):
@@ -68,6 +76,7 @@ def distance(actual, expected):
     "way, dimensions",
     [
         *itertools.product(["xla", "pallas"], [1, 2, 3, 4]),
+        *itertools.product(XLA_AND_CPU[1:], [1, 3]),
         ("xla-of-a-gpu", 3),
         ("xla-in-integers", 4),
     ],
@@ -112,11 +121,11 @@ def test_each_phase_is_within_2e_6_however_large(rng, way, forms):
         assert np.abs(function(c, x, freq) - expected).max() < 2e-6, size
 
 
-def test_one_far_point_is_noticed(rng):
+def test_one_far_point_is_noticed(rng, op):
     """It is negative, in a low leaf, at the end of the list, and in one member of a batch."""
     c, (high, low), freq = draw(rng, 65), draw(rng, (2, 2, 65)), draw(rng, 64)
     low[1, -1] = -(2.0**30)
-    sums = jax.jit(jax.vmap(phasor_sum, (None, 0, None)))(c, jaxops.Split(high, low), freq)
+    sums = jax.jit(jax.vmap(op, (None, 0, None)))(c, jaxops.Split(high, low), freq)
     expected = [widen(c) @ (waves(a, freq) * waves(b, freq)) for a, b in zip(high, low)]
     assert distance(sums, np.array(expected)) < 1e-6
 
@@ -138,14 +147,14 @@ def test_matrix_products_keep_all_of_float32():
     assert products and all("HIGHEST" in line for line in products)
 
 
-def test_tiny_points_keep_their_subnormal_low_leaves(rng):
+def test_tiny_points_keep_their_subnormal_low_leaves(rng, op):
     c, x, freq = draw(rng, 64), split(rng.uniform(1, 2, (64, 1)) * 1e-32), draw(rng, (64, 1)) * 1e35
-    assert distance(phasor_sum(c, x, freq), widen(c) @ waves(x, freq)) < 1e-6
+    assert distance(op(c, x, freq), widen(c) @ waves(x, freq)) < 1e-6
 
 
 @pytest.mark.parametrize("dimensions", [9, 200])
-def test_many_dimensions(rng, dimensions):
-    function = jax.jit(phasor_sum)
+def test_many_dimensions(rng, op, dimensions):
+    function = jax.jit(op)
     for size in 1, 1e5:
         c, x, freq = draw(rng, 80), draw(rng, (80, dimensions)) * size, draw(rng, (60, dimensions))
         assert distance(function(c, x, freq), widen(c) @ waves(x, freq)) < 1e-6
@@ -167,9 +176,9 @@ def test_a_batch_of_problems_with_channels_on_either_side(rng, way, small_tiles)
 
 
 @pytest.mark.parametrize("frequencies", [1, 256])
-def test_a_long_sum_does_not_drift(frequencies):
+def test_a_long_sum_does_not_drift(op, frequencies):
     c, x = np.full(2**20, 0.1, "f4"), np.arange(2**20, dtype="i4")
-    sums = phasor_sum(c, x, np.ones(frequencies, "f4"))
+    sums = op(c, x, np.ones(frequencies, "f4"))
     np.testing.assert_allclose(sums, 2**20 * float(c[0]), rtol=2e-6)
 
 
@@ -196,12 +205,12 @@ def test_floats_of_8_bits():
     assert distance(phasor_sum(c, x, freq), c.astype("f8") @ waves(x, freq)) < 1e-6
 
 
-def test_float64(rng):
+def test_float64(rng, op):
     c, x, freq = draw(rng, 40, "c16"), draw(rng, (40, 2), "f8") * 1e6, draw(rng, (9, 2), "f8") * 1e6
     with jax.enable_x64(True):
-        assert distance(phasor_sum(c, x, freq), c @ exact_waves(x, freq)) < 2e-15
+        assert distance(op(c, x, freq), c @ exact_waves(x, freq)) < 2e-15
         times = rng.integers(0, 2**62, (40, 2))
-        sums = phasor_sum(c.astype("c8"), times, freq.astype("f4") / 2**60)
+        sums = op(c.astype("c8"), times, freq.astype("f4") / 2**60)
     assert sums.dtype == np.complex64
     assert distance(sums, c @ exact_waves(times, freq.astype("f4") / 2**60)) < 1e-6
 
@@ -235,7 +244,7 @@ def one_frequency_at_a_time(op, c, x, freq):
 
 
 @pytest.mark.parametrize("function", [hessian_product, one_frequency_at_a_time])
-@pytest.mark.parametrize("implementation", ["xla", "pallas"] if ON_GPU else ["xla"])
+@pytest.mark.parametrize("implementation", ["xla", "pallas" if ON_GPU else "llvm"])
 def test_memory_is_linear_in_the_points_and_frequencies(function, implementation):
     op = functools.partial(phasor_sum, implementation=implementation)
     for size in 2**16, 10 * 2**16:
@@ -334,6 +343,17 @@ def test_what_the_kernel_cannot_serve():
         kernel(jnp.ones(2), jnp.ones((2, 9)), jnp.ones((2, 9)))
     with jax.enable_x64(True), pytest.raises(ValueError, match="no kernel for complex128"):
         kernel(np.ones(2), np.ones(2), np.ones(2))
+
+
+@pytest.mark.skipif(ON_GPU, reason="it is about the CPU's kernel")
+def test_auto_takes_the_kernel_of_the_cpu_up_to_64_dimensions():
+    def planned(dimensions, **options):
+        x = spec((5, dimensions), "f4")
+        return jaxops.plan(phasor_sum, spec((5,), "c8"), x, x, **options).implementation
+
+    assert [planned(64), planned(65)] == ["llvm", "xla"]
+    with pytest.raises(ValueError, match="up to 256 dimensions; got 257"):
+        planned(257, implementation="llvm")
 
 
 def test_it_is_not_linear_in_the_points():

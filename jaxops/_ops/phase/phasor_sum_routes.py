@@ -11,20 +11,20 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
-from jaxops._core import compat
 from jaxops._core.labels import Labelled, Partition, Work, spec_of
 from jaxops._core.lowering import Kernel, Routes
 from jaxops._core.partitioner import Labels, Shards
 from jaxops._core.primitive import Rule
 from jaxops._core.target import Target
+from jaxops._kernels.cpu import fourier_blocking
+from jaxops._kernels.cpu import fourier_sum as cpu
+from jaxops._kernels.cpu.tasks.launch import prepare
 from jaxops._kernels.gpu import fourier_sum as gpu
 from jaxops._math.dot_turns import IN_FLOAT64, Parts, fits_float64, in_integers
-from jaxops._math.fourier_sum import Tiling, fourier_sum
+from jaxops._math.fourier_sum import fourier_sum
 
-# XLA keeps a much smaller tile on one core. On a CPU, a fusion of float64 and float32 uses only
-# half of each vector for float32, and measured half as fast as two steps.
-_CPU = Tiling(terms=2**19, stored=compat.stored_on_cpu)
-_ACCELERATOR = Tiling(terms=2**23, stored=lambda x: x)
+_CPU_TILE, _ACCELERATOR_TILE = 2**19, 2**23
+"""About how many phases the XLA route stores at a time."""
 
 _FEW_TERMS = 4096
 """A sum of fewer terms is not worth compiling in two ways."""
@@ -46,7 +46,7 @@ def _compute(
     *parts: Array,
     x_parts: int,
 ) -> Array:
-    """Runs `function` with one axis for the batch, and one for the channels that share phases."""
+    """Runs ``function(target, c, x, freq)`` with one axis for the batch, and one for channels."""
     *leading, _ = shape = result_shape(c, *parts)
     points, dimensions = parts[0].shape[-2:]
     if 0 in (*shape, points, dimensions):
@@ -56,7 +56,7 @@ def _compute(
     batch, channels = math.prod(own), math.prod(n for n, k in zip(leading, own) if k == 1)
     c = jnp.broadcast_to(c, (*leading, points)).transpose(order).reshape(batch, channels, points)
     flat = [jnp.broadcast_to(x, (*own, *x.shape[-2:])).reshape(batch, *x.shape[-2:]) for x in parts]
-    sums = _by_best_method(function, target, c, flat[:x_parts], flat[x_parts:])
+    sums = function(target, c, flat[:x_parts], flat[x_parts:])
     return sums.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
 
 
@@ -88,20 +88,30 @@ def _nan_unless_finite(parts: Parts, values: Array) -> Array:
 
 
 def _xla(target: Target, *operands: Array, x_parts: int) -> Array:
-    tiling = _CPU if target.platform == "cpu" else _ACCELERATOR
-    function = functools.partial(fourier_sum, tiling, target.pin)
+    terms = _CPU_TILE if target.platform == "cpu" else _ACCELERATOR_TILE
+    function = functools.partial(_by_best_method, functools.partial(fourier_sum, terms, target.pin))
     return _compute(function, target, *operands, x_parts=x_parts)
 
 
-def _kernel_obstacle(c: Array, *parts: Array, x_parts: int) -> str | None:
+def _too_many_dimensions(most: int, c: Array, *parts: Array, x_parts: int) -> str | None:
+    dimensions = parts[0].shape[-1]
+    return (
+        f"the kernel takes up to {most} dimensions; got {dimensions}" if dimensions > most else None
+    )
+
+
+def _gpu_obstacle(c: Array, *parts: Array, x_parts: int) -> str | None:
     if c.dtype != np.complex64:
         return f"there is no kernel for {c.dtype}"
-    if (dimensions := parts[0].shape[-1]) > gpu.MOST_DIMENSIONS:
-        return f"the kernel takes up to {gpu.MOST_DIMENSIONS} dimensions; got {dimensions}"
-    return None
+    return _too_many_dimensions(gpu.MOST_DIMENSIONS, c, *parts, x_parts=x_parts)
 
 
-def _kernel_wins(*operands: Any, **params: Any) -> bool:
+def _wins_on_cpu(target: Target, c: Array, *parts: Array, x_parts: int) -> bool:
+    """XLA finds phases of complex64 by a matrix product, which was faster from 96 dimensions."""
+    return parts[0].shape[-1] <= 64 or c.dtype != np.complex64
+
+
+def _wins_on_gpu(*operands: Any, **params: Any) -> bool:
     """The XLA route stores each tile of sines, and fuses with nothing either."""
     return True
 
@@ -146,6 +156,18 @@ ROUTES = Routes(
     "phasor_sum",
     _xla,
     _per_shard,
-    {"gpu": Kernel(functools.partial(_compute, gpu.fourier_sum), _kernel_obstacle, _kernel_wins)},
+    {
+        "cpu": Kernel(
+            functools.partial(_compute, cpu.fourier_sum),
+            functools.partial(_too_many_dimensions, fourier_blocking.MOST_DIMENSIONS),
+            _wins_on_cpu,
+            prepare,
+        ),
+        "gpu": Kernel(
+            functools.partial(_compute, functools.partial(_by_best_method, gpu.fourier_sum)),
+            _gpu_obstacle,
+            _wins_on_gpu,
+        ),
+    },
     _labels,
 )
