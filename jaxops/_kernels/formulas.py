@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
-from jax import Array
+from jax import Array, lax
 
 from jaxops._core.lowering import Kernel, never
 from jaxops._core.target import Target
@@ -23,6 +24,16 @@ def alone_and_narrow(target: Target, x: Array, **params: Any) -> bool:
     a fusion that is lost costs a whole pass, which is more than the kernel gains.
     """
     return target.alone and x.dtype.itemsize <= 2 and x.size >= 2**23
+
+
+def alone_and_long(target: Target, *operands: Array) -> bool:
+    """Whether a CPU's kernel that is faster than XLA's loop wins.
+
+    In a larger program XLA may skip what is unused, and stores nothing. Short rows leave the
+    kernel's vectors partly empty, and a small array does not repay loading the compiler.
+    """
+    shape = lax.broadcast_shapes(*cpu.merged_shapes(operands))
+    return target.alone and shape[-1] >= 256 and math.prod(shape) >= 2**16
 
 
 def kernels(

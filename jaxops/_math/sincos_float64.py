@@ -5,9 +5,8 @@ unit. It too is right with or without a fused multiply-add. `of_any` is tuned fo
 `of_any_on_cpu` for a CPU.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -53,13 +52,17 @@ _CPU_PIECES = [_turns_in_a_radian(exponent, (53, 53)) for exponent in _CPU_RANGE
 _CPU_SIN = _in_turns((1, -0.16666630642, 0.00833083275, -0.00019363095), 1)
 
 
+def _quadrant(rounded: Array) -> Array:
+    """The quarters that a sum with `_QUARTERS` counts, in the top two bits of a uint32."""
+    return (bits(rounded) << 30).astype(np.uint32)
+
+
 def _evaluate(
-    x: Array, rounded: Array, turns: Array, sin_terms: list[float]
+    x: Array, quadrant: Array, turns: Array, sin_terms: list[float]
 ) -> tuple[Array, Array]:
-    """sin and cos of `x`, whose size is the quarters that `rounded` counts, and `turns` more."""
+    """sin and cos of `x`, whose size is the `quadrant` and `turns` more."""
     square = turns * turns
     sin, cos = turns * horner(square, sin_terms), horner(square, _COS)
-    quadrant = (bits(rounded) << 30).astype(np.uint32)
     return turn(sin.astype(np.float32), cos.astype(np.float32), quadrant, bits(x))
 
 
@@ -74,37 +77,36 @@ def of_any(x: Array, pin: Pin = pinned) -> tuple[Array, Array]:
     rounded = pin(pin(first + second) + _QUARTERS)
     # In this order, XLA does not cancel the constant against itself.
     turns = pin((first + pin(_QUARTERS - rounded)) + second) + third
-    return _evaluate(x, rounded, turns, _SIN)
+    return _evaluate(x, _quadrant(rounded), turns, _SIN)
 
 
-def _reduced_on_cpu(x: Array, high: Array, low: Array, pin: Pin) -> tuple[Array, Array]:
+def is_huge(x: Array) -> Array:
+    """Whether `reduce_on_cpu` needs more than its first range."""
+    return abs(x) >= 2.0 ** _CPU_RANGES[1]
+
+
+def reduce_on_cpu(x: Array, pin: Pin, may_be_huge: bool = True) -> tuple[Array, Array]:
+    """The quadrant of ``|x|``, and the turns that remain. Only `is_huge` needs `may_be_huge`."""
+    high, low = map(jnp.float64, _CPU_PIECES[0])
+    for exponent, next_pieces in zip(_CPU_RANGES[1:], _CPU_PIECES[1:] if may_be_huge else ()):
+        reached = abs(x) >= 2.0**exponent
+        high, low = (jnp.where(reached, *pair) for pair in zip(next_pieces, (high, low)))
     size = abs(x).astype(np.float64)
     rounded = pin(size * high + _QUARTERS)
     # This and the rest of `high` have exact products with a float32.
     top = from_bits(bits(high) & ~np.uint64(2**24 - 1))
     turns = pin(size * top - pin(rounded - _QUARTERS))
-    return rounded, pin(turns + size * pin(high - top)) + size * low
+    return _quadrant(rounded), pin(turns + size * pin(high - top)) + size * low
 
 
-def of_any_on_cpu(
-    x: Array, pin: Pin = pinned, branch: Callable[..., Any] | None = None
-) -> tuple[Array, Array]:
+def evaluate_on_cpu(x: Array, reduced: tuple[Array, Array]) -> tuple[Array, Array]:
+    """sin and cos of `x`, from the result of `reduce_on_cpu`."""
+    return _evaluate(x, *reduced, _CPU_SIN)
+
+
+def of_any_on_cpu(x: Array) -> tuple[Array, Array]:
     """Like `of_any`, with a reduction of five dependent steps in place of nine.
 
-    A CPU overlaps few iterations of a loop, so it is bound by the longest chain of steps. A kernel
-    gives its `branch`, which skips the choice of a range if all of `x` is in the first. That
-    changes no result.
+    A CPU overlaps few iterations of a loop, so it is bound by the longest chain of steps.
     """
-
-    def reduced(ranges: int) -> tuple[Array, Array]:
-        high, low = map(jnp.float64, _CPU_PIECES[0])
-        for exponent, (next_high, next_low) in zip(_CPU_RANGES[1:ranges], _CPU_PIECES[1:]):
-            reached = abs(x) >= 2.0**exponent
-            high, low = jnp.where(reached, next_high, high), jnp.where(reached, next_low, low)
-        return _reduced_on_cpu(x, high, low, pin)
-
-    if branch is None:
-        return _evaluate(x, *reduced(len(_CPU_RANGES)), _CPU_SIN)
-    is_far = (abs(x) >= 2.0 ** _CPU_RANGES[1]).any()
-    rounded, turns = branch(is_far, lambda: reduced(len(_CPU_RANGES)), lambda: reduced(1))
-    return _evaluate(x, rounded, turns, _CPU_SIN)
+    return evaluate_on_cpu(x, reduce_on_cpu(x, pinned))

@@ -133,6 +133,11 @@ def _cpu_formula(target: Target, x: Array) -> Array:
     return maths.exp(x, always_exp32=True, pin=target.pin)
 
 
+def _wins_on_cpu(target: Target, x: Array) -> bool:
+    """With AVX2 the kernel was 1.3 times as fast for 16-bit floats, and level for float32."""
+    return x.dtype.itemsize == 2 and formulas.alone_and_long(target, x)
+
+
 def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Array, Array]:
     value = primitive.bind(*primals, **params)
     return value, lax.mul(tangents[0], value)
@@ -147,6 +152,7 @@ exp_p = define_elementwise(
         "exp",
         _formula,
         cpu_formula=_cpu_formula,
+        wins_on_cpu=_wins_on_cpu,
         wins_on_gpu=formulas.alone_and_narrow,
         takes_complex=False,
     ),

@@ -38,7 +38,7 @@ def _oracle(r: Any, t: Any) -> Any:
     return r * np.exp(1j * t)
 
 
-def _forward(limit: float) -> Workload:
+def _forward(limit: float, alone: bool = False) -> Workload:
     r, t = uniform(0, elements(), 2), uniform(1, elements(), limit)
     return Workload(
         (r, t),
@@ -48,6 +48,7 @@ def _forward(limit: float) -> Workload:
         lambda z: relative_error(sample(z), _oracle(sample(r), sample(t))),
         tolerance=2e-7,
         traffic=16 * r.size,
+        alone="polar" if alone else None,
     )
 
 
@@ -152,6 +153,7 @@ def _eager() -> Workload:
 CASES: Cases = {
     "polar/forward/100": functools.partial(_forward, 100),
     "polar/forward/1e7": functools.partial(_forward, 1e7),
+    "polar/plan": functools.partial(_forward, 100, alone=True),
     "polar/backward/100": functools.partial(_backward, 100),
     "polar/backward/1e7": functools.partial(_backward, 1e7),
     "polar/inside/rotary": _rotary,

@@ -1,9 +1,10 @@
 """The loop of every elementwise kernel."""
 
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,14 +13,33 @@ from jax import Array, lax
 
 from jaxops._core.target import Processor, Target
 from jaxops._kernels.cpu.tasks.launch import launch
-from jaxops._kernels.cpu.tasks.program import Buffer, Phase, divide, each, shares
+from jaxops._kernels.cpu.tasks.program import Buffer, Phase, divide, each, loop, shares
 from jaxops._kernels.parts import Formula, Parts, evaluate, is_complex
 
 _SHARE_OF_REGISTERS = 8
 """A vector of float32 fills one in this many registers, whose chains of operations overlap."""
-_TASK_BYTES = 2**17, 2**19
-"""The least and the most that a task reads and writes."""
+_TASK_BYTES = 2**16, 2**19
+"""The least and the most that a task reads and writes. For `polar`, the least takes 5 µs."""
 _ONE_THREAD_BYTES = 2**19
+"""Less traffic does not repay waking other threads."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    """A formula in two stages. The loop runs `first` one vector ahead of `second`.
+
+    A core overlaps only nearby operations, so two short chains of them run faster than a long one.
+
+    Attributes:
+        first: ``first(target, *operands)`` gives any pytree of vectors.
+        second: ``second(vectors, target, *operands, **params)`` gives the formula's result.
+    """
+
+    first: Callable[..., Any]
+    second: Formula
+
+    def __call__(self, target: Target, *operands: Any, **params: Any) -> Any:
+        return self.second(self.first(target, *operands), target, *operands, **params)
 
 
 def merged_shapes(operands: Sequence[Any]) -> list[tuple[int, ...]]:
@@ -61,27 +81,42 @@ def _kernel(
     lanes = min(width, processor.register_bytes // _SHARE_OF_REGISTERS // 4)
     steps = math.ceil(width / lanes)
 
-    def vector(row: Any, starts: list[Any], step: Any) -> None:
-        # A row's last vector overlaps the one before, so all elements pass through the same code.
-        column = lax.min(step * lanes, width - lanes) if width % lanes else step * lanes
-        loaded = [
-            _load(buffer, in_parts, *((start + column, lanes) if own[-1] > 1 else (start, 1)))
-            for buffer, start, (own, in_parts) in zip(operands, starts, layouts)
-        ]
-        values = formula(target, *loaded, **dict(params))
-        for buffer, value in zip(results, values if isinstance(values, list) else [values]):
-            parts = [jnp.broadcast_to(part, lanes) for part in jax.tree.leaves(value)]
-            buffer.store((row * width + column) * len(parts), jnp.stack(parts, axis=1))
+    def of_row(row: Any, first: Any, end: Any) -> None:
+        starts = [_row_start(own, shape, row) for own, _ in layouts]
+
+        def column(step: Any) -> Any:
+            # The last vector overlaps the one before, so all elements pass through the same code.
+            return lax.min(step * lanes, width - lanes) if width % lanes else step * lanes
+
+        def load(step: Any) -> list[Any]:
+            at = column(step)
+            return [
+                _load(buffer, in_parts, *((start + at, lanes) if own[-1] > 1 else (start, 1)))
+                for buffer, start, (own, in_parts) in zip(operands, starts, layouts)
+            ]
+
+        def store(step: Any, values: Any) -> None:
+            for buffer, value in zip(results, values if isinstance(values, list) else [values]):
+                parts = [jnp.broadcast_to(part, lanes) for part in jax.tree.leaves(value)]
+                buffer.store((row * width + column(step)) * len(parts), jnp.stack(parts, axis=1))
+
+        if not isinstance(formula, Stages) or steps == 1:
+            return each(first, end, lambda k: store(k, formula(target, *load(k), **dict(params))))
+
+        def overlapped(step: Any, vectors: Any) -> Any:
+            ahead = formula.first(target, *load(lax.min(step + 1, end - 1)))
+            store(step, formula.second(vectors, target, *load(step), **dict(params)))
+            return ahead
+
+        loop(first, end, overlapped, formula.first(target, *load(first)))
 
     def work(start: Any, stop: Any) -> None:
-        def of_row(row: Any) -> None:
-            starts = [_row_start(own, shape, row) for own, _ in layouts]
-            first, end = lax.max(start - row * steps, 0), lax.min(stop - row * steps, steps)
-            each(first, end, functools.partial(vector, row, starts))
+        def part_of(row: Any) -> None:
+            of_row(row, lax.max(start - row * steps, 0), lax.min(stop - row * steps, steps))
 
         if rows == 1:
-            return of_row(0)
-        each(divide(start, steps)[0], divide(stop + steps - 1, steps)[0], of_row)
+            return of_row(0, start, stop)
+        each(divide(start, steps)[0], divide(stop + steps - 1, steps)[0], part_of)
 
     traffic = sum(buffer.size * buffer.dtype.itemsize for buffer in (*operands, *results))
     share = min(max(traffic // 64, _TASK_BYTES[0]), _TASK_BYTES[1])

@@ -24,6 +24,7 @@ from jaxops._core.operands import align_ranks, check_real, convert, inexact_type
 from jaxops._core.primitive import bind, is_zero
 from jaxops._core.target import Target
 from jaxops._kernels import formulas
+from jaxops._kernels.cpu.elementwise import Stages
 from jaxops._kernels.cpu.tasks.program import branch
 from jaxops._kernels.parts import Formula, Parts, evaluate
 from jaxops._math import sincos, sincos_float64
@@ -116,13 +117,38 @@ def _with_sincos(
     return formula(*_sincos(target, _widen(angle)), _widen(abs), *rest, **params)
 
 
-def _in_cpu_kernel(
-    formula: Formula, target: Target, abs: Array, angle: Array, *rest: Any, **params: Any
-) -> Any:
+def _reduce_vector(target: Target, abs: Array, angle: Array, *rest: Any) -> Any:
+    """The first stage of the CPU's kernel. Both branches give an element the same bits."""
     if angle.dtype == np.float64:
+        return None
+    reduce = functools.partial(sincos_float64.reduce_on_cpu, _widen(angle), target.pin)
+    is_huge = sincos_float64.is_huge(_widen(angle)).any()
+    return branch(is_huge, reduce, functools.partial(reduce, may_be_huge=False))
+
+
+def _with_reduced(
+    formula: Formula,
+    reduced: Any,
+    target: Target,
+    abs: Array,
+    angle: Array,
+    *rest: Any,
+    **params: Any,
+) -> Any:
+    if reduced is None:
         return _with_sincos(formula, target, abs, angle, *rest, **params)
-    sin, cos = sincos_float64.of_any_on_cpu(_widen(angle), target.pin, branch)
+    sin, cos = sincos_float64.evaluate_on_cpu(_widen(angle), reduced)
     return formula(sin, cos, _widen(abs), *rest, **params)
+
+
+def _wins_on_cpu(target: Target, abs: Array, angle: Array, *rest: Array, **params: Any) -> bool:
+    """The kernel would repeat the work of a broadcast angle, and it has no vectors for float64."""
+    is_whole = angle.shape == lax.broadcast_shapes(*(x.shape for x in (abs, angle, *rest)))
+    return (
+        is_whole
+        and angle.dtype != np.float64
+        and formulas.alone_and_long(target, abs, angle, *rest)
+    )
 
 
 def _on_cpu(formula: Formula, target: Target, abs: Array, angle: Array, *rest: Any) -> Any:
@@ -229,7 +255,8 @@ def _define(name: str, formula: Formula, definition: Callable[..., Any], **rules
         kernels=formulas.kernels(
             name,
             functools.partial(_with_sincos, formula),
-            cpu_formula=functools.partial(_in_cpu_kernel, formula),
+            cpu_formula=Stages(_reduce_vector, functools.partial(_with_reduced, formula)),
+            wins_on_cpu=_wins_on_cpu,
         ),
         **rules,
     )
