@@ -1,9 +1,11 @@
 """Targets that build the CPU's kernels for other processors, and a look into their object files."""
 
 import ctypes
+import functools
 import struct
 
 import jax
+import numpy as np
 import pytest
 from jax.extend.core import subjaxprs
 
@@ -50,6 +52,24 @@ def runnable(name):
 def on_processor(name, function, **fields):
     """`function`, with its kernels built for `runnable(name)` and under bounds checks."""
     return on_target(cpu_target(runnable(name), **fields), function)
+
+
+@functools.cache
+def _program(target, kernel, types, options):
+    def run(operands, kept):
+        results = [x if kind is None else kind for x, kind in zip(kept, types)]
+        return launch.launch(target, kernel, operands, results, *options)
+
+    return jax.jit(run)
+
+
+def run_kernel(kernel, operands, results, *options, processor="host"):
+    """`launch` under bounds checks, from NumPy arrays to NumPy arrays."""
+    types = tuple(x if isinstance(x, jax.ShapeDtypeStruct) else None for x in results)
+    kept = [x if kind is None else None for x, kind in zip(results, types)]
+    program = _program(cpu_target(runnable(processor)), kernel, types, options)
+    with jax.enable_x64(True):
+        return list(map(np.asarray, program(operands, kept)))
 
 
 def _launches(jaxpr):
