@@ -46,6 +46,8 @@ from jaxops._math.reductions import REDUCTIONS
 _CHUNK = 64
 """The most terms of a running float32 sum, which is then off by 6e-7 at worst. The sums of a longer
 run's chunks are added in float64."""
+_CACHED_ENTRIES = 2**12
+"""Lists of this length stay in the first cache, so they can be read in any order."""
 _LANES = 32
 """The end of a run is sought in this many entries at a time."""
 
@@ -152,7 +154,7 @@ class _Reducer:
             for lists in filter(None, (terms.sources, terms.weights)):
                 lists.prefetch(entry * (lists.size // runs.length))
 
-        if isinstance(runs, _Sorted) and terms.sources and 4 * runs.length > CACHED_BYTES:
+        if isinstance(runs, _Sorted) and terms.sources and runs.length > _CACHED_ENTRIES:
             when(runs.is_moved, prefetch_lists)
 
     def _fold(self, outer: Any, row: Any, first: Any, stop: Any, column: Any) -> Array:
