@@ -8,8 +8,9 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jaxops._accelerate import nnx
-from jaxops._accelerate.arguments import Packed, refusing_changes
+from jaxops._accelerate.arguments import Packed
 from jaxops._accelerate.graph import Scope
+from jaxops._accelerate.programs import programs_of, pure
 from jaxops._accelerate.report import Site, Sites, source_of
 from jaxops._accelerate.rewrite import Rewrite
 from jaxops._accelerate.walk import Walk
@@ -33,13 +34,16 @@ def accelerate(
     and `explain` lists what it changes.
 
     `f` is traced and compiled, as by `jax.jit`. Arrays among the leaves of its arguments are
-    traced. Other leaves, Python numbers among them, are static: each new value traces `f` again.
-    Changes that `f` makes to Flax NNX objects are kept. Any other change to an argument raises.
+    traced. Other leaves, Python numbers among them, are static: each new value traces `f` again,
+    and so does a change inside such an object. A number that `f` takes and returns with a new
+    value, such as a step counter, comes back as an array. Changes that `f` makes to Flax NNX
+    objects are kept. Any other change to an argument raises.
 
     Args:
         f: any function that `jax.jit` can trace.
         deterministic: True gives every scatter a fixed order, whatever that costs, and raises
-            ValueError for one that cannot have it.
+            ValueError for one that cannot have it. That includes the scatters inside other
+            libraries' primitives, and those of a gradient that is taken outside.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -53,18 +57,13 @@ def accelerate(
     scope = Scope(checked_flag("accelerate", "deterministic", deterministic), outermost=True)
     function, owner = nnx.unbound(f)
 
-    @functools.partial(jax.jit, static_argnums=0, inline=True)
-    def accelerated(has_objects: bool, arguments: Packed) -> Packed:
-        arguments.check_hashable()
-        return Packed.of(Walk().call(scope, _pure(function, has_objects), *arguments.unpacked()))
-
-    def run(has_objects: bool, args: tuple, kwargs: dict[str, Any]) -> Any:
-        return accelerated(has_objects, Packed.of((args, kwargs))).unpacked()
+    # What `f` closes over may be set between here and the first call.
+    programs = functools.cache(lambda: programs_of(function, scope))
 
     # The attributes of a callable object, such as a module's layers, are not copied.
     @functools.wraps(f, updated=())
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return _with_objects(run, (*owner, *args), kwargs, update=True)
+        return _with_objects(programs(), (*owner, *args), kwargs, update=True)
 
     _DETERMINISTIC[wrapper] = scope.deterministic
     return wrapper
@@ -93,13 +92,15 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sites:
     """
     _check_callable("explain", f)
     known = (option for function, option in _DETERMINISTIC.items() if function is f)
-    option, walk = next(known, None), Walk(raises=False)
+    option = next(known, None)
+    walk = Walk(bool(option), raises=False)
     scope, f = Scope(bool(option), outermost=True), f if option is None else vars(f)["__wrapped__"]
     function, owner = nnx.unbound(f)
 
     def trace(has_objects: bool, args: tuple, kwargs: dict[str, Any]) -> None:
         def walked(arguments: Packed) -> None:
-            walk.call(scope, _pure(function, has_objects), *arguments.unpacked())
+            args, kwargs = arguments.unpacked()
+            walk.call(scope, pure(function, has_objects), *args, **kwargs)
 
         jax.eval_shape(walked, Packed.of((args, kwargs)))
 
@@ -113,14 +114,6 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sites:
 def _check_callable(op: str, f: Any) -> None:
     if not callable(f):
         raise TypeError(f"{op}: f must be a function; got {type(f).__name__}.")
-
-
-def _pure(f: Callable[..., Any], has_objects: bool) -> nnx.Function:
-    """`f` as a function whose only outcome is its result."""
-    function = refusing_changes(f, nnx.is_object)
-    function = functools.partial(nnx.on_states, function) if has_objects else function
-    function.__name__ = getattr(f, "__name__", type(f).__name__)
-    return function
 
 
 def _with_objects(run: Callable[..., Any], args: tuple, kwargs: Any, update: bool) -> Any:

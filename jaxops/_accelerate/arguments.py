@@ -1,32 +1,32 @@
 """The arguments and results of an accelerated function. Only their arrays are traced."""
 
+import contextlib
 import dataclasses
 import functools
-import sys
-import types
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import keystr
+
+from jaxops._accelerate.snapshots import key_of
 
 _ARRAY = object()
 """Marks the place of an array among the static leaves."""
 
 
-def _is_array(leaf: Any) -> bool:
+def is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSUMm"
     return isinstance(leaf, jax.Array | jax.core.Tracer | jax.Ref | jax.ShapeDtypeStruct)
 
 
-def _key(leaf: Any) -> Any:
-    """What tells static leaves apart. Python finds 1, 1.0 and True equal, and 0.0 and -0.0."""
-    return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Layout:
+class Layout:
+    """A pytree without its arrays."""
+
     tree: Any
     leaves: tuple
 
@@ -34,91 +34,111 @@ class _Layout:
         return hash(self.tree)
 
     def __eq__(self, other: Any) -> bool:
-        keys = [(x.tree, *map(_key, x.leaves)) for x in (self, other) if isinstance(x, _Layout)]
+        keys = [(x.tree, *map(key_of, x.leaves)) for x in (self, other) if isinstance(x, Layout)]
         return keys[:1] == keys[1:]
 
+    @property
+    def static(self) -> list[Any]:
+        return [leaf for leaf in self.leaves if leaf is not _ARRAY]
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["arrays"], meta_fields=["layout"])
+    def paths(self) -> list[tuple]:
+        """The keys that lead to each leaf."""
+        tree = jax.tree.unflatten(self.tree, [_ARRAY] * len(self.leaves))
+        return [path for path, _ in jax.tree.leaves_with_path(tree)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Packed:
     """Any pytree, as one whose only leaves are its arrays."""
 
-    layout: _Layout
+    layout: Layout
     arrays: Sequence[Any]
 
     @classmethod
     def of(cls, tree: Any) -> "Packed":
-        leaves, structure = jax.tree.flatten(tree)
-        static = tuple(_ARRAY if _is_array(leaf) else leaf for leaf in leaves)
-        return cls(_Layout(structure, static), [x for x, s in zip(leaves, static) if s is _ARRAY])
+        return cls.of_leaves(*jax.tree.flatten(tree))
+
+    @classmethod
+    def of_leaves(cls, leaves: Sequence[Any], structure: Any) -> "Packed":
+        static = tuple(_ARRAY if is_array(leaf) else leaf for leaf in leaves)
+        return cls(Layout(structure, static), [x for x, s in zip(leaves, static) if s is _ARRAY])
+
+    @property
+    def leaves(self) -> list[Any]:
+        arrays = iter(self.arrays)
+        return [next(arrays) if leaf is _ARRAY else leaf for leaf in self.layout.leaves]
 
     def unpacked(self) -> Any:
-        arrays = iter(self.arrays)
-        leaves = [next(arrays) if leaf is _ARRAY else leaf for leaf in self.layout.leaves]
-        return jax.tree.unflatten(self.layout.tree, leaves)
+        return jax.tree.unflatten(self.layout.tree, self.leaves)
 
-    def check_hashable(self) -> None:
-        for leaf in self.layout.leaves:
-            try:
-                hash(leaf)
-            except TypeError:
-                raise TypeError(
-                    "accelerate: a leaf of the arguments that is not an array is static, and must "
-                    f"be hashable; got one of type {type(leaf).__name__}. Register its class as a "
-                    "pytree, or let the function close over it."
-                ) from None
+    def without_static_leaves(self) -> "Packed":
+        leaves = tuple(leaf if leaf is _ARRAY else 0 for leaf in self.layout.leaves)
+        return Packed(Layout(self.layout.tree, leaves), self.arrays)
+
+    def _named_arrays(self) -> tuple[list[tuple[str, Any]], Layout]:
+        """JAX's messages then give each array the path that it has in the user's pytree."""
+        paths = zip(self.layout.paths(), self.layout.leaves)
+        names = [keystr(path) for path, leaf in paths if leaf is _ARRAY]
+        return list(zip(names, self.arrays)), self.layout
 
 
-def _contents(value: Any) -> list[Any]:
-    """What a container or an instance of a class holds."""
-    if isinstance(value, dict):
-        return [*value, *value.values()]
-    if isinstance(value, list | tuple | set | frozenset):
-        return list(value)
-    if _is_array(value) or isinstance(value, type | types.ModuleType | types.FunctionType):
-        return []
-    slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())]
-    attributes = getattr(value, "__dict__", {})
-    # A cached property only remembers what the rest of the object implies.
-    return [
-        *(getattr(value, name, None) for name in slots if name != "__weakref__"),
-        *(x for name, x in attributes.items() if not _is_cached(type(value), name)),
-    ]
+jax.tree_util.register_pytree_with_keys(
+    Packed,
+    Packed._named_arrays,
+    lambda layout, arrays: Packed(layout, list(arrays)),
+    lambda packed: (packed.arrays, packed.layout),
+)
 
 
-def _is_cached(kind: type, name: str) -> bool:
-    return isinstance(getattr(kind, name, None), functools.cached_property)
+def traceable(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple:
+    """A function of the call's arrays, whose result is `Packed`, and its `args` and `kwargs`.
 
-
-def _is_equinox_state(value: Any) -> bool:
-    """Its `set` returns a new state, and changes the old one only to mark it as used."""
-    return "equinox.nn" in sys.modules and isinstance(value, sys.modules["equinox.nn"].State)
-
-
-def refusing_changes(
-    function: Callable[..., Any], is_tracked: Callable[[Any], bool]
-) -> Callable[..., Any]:
-    """`function`, which raises if it changes an argument, since a traced change would be lost.
-
-    Objects for which `is_tracked` holds are left to the caller.
+    It closes over the static leaves, which JAX's caches would otherwise keep alive.
     """
+    given = {key: Packed.of(x) for key, x in (*enumerate(args), *kwargs.items())}
 
-    def checked(args: tuple, kwargs: dict[str, Any]) -> Any:
-        seen: dict[int, tuple[Any, list[Any]]] = {}
-        pending = [*args, *kwargs.values()]
-        while pending:
-            value = pending.pop()
-            if id(value) not in seen and not (is_tracked(value) or _is_equinox_state(value)):
-                seen[id(value)] = value, _contents(value)
-                pending += seen[id(value)][1]
-        result = function(*args, **kwargs)
-        for value, before in seen.values():
-            if list(map(id, _contents(value))) != list(map(id, before)):
-                raise ValueError(
-                    f"accelerate: the function changed a {type(value).__name__} among its "
-                    "arguments, and a traced function would lose that change. Return the new "
-                    "value instead."
-                )
-        return result
+    def of_arrays(*args: Packed, **kwargs: Packed) -> Packed:
+        traced: dict[Any, Packed] = {**dict(enumerate(args)), **kwargs}
+        values: Any = {
+            key: Packed(x.layout, traced[key].arrays).unpacked() for key, x in given.items()
+        }
+        positional = [values.pop(k) for k in range(len(args))]
+        return Packed.of(function(*positional, **values))
 
-    return checked
+    bare = {key: x.without_static_leaves() for key, x in given.items()}
+    return named_after(function, of_arrays), [bare.pop(k) for k in range(len(args))], bare
+
+
+def named_after(f: Callable[..., Any], wrapper: Any) -> Any:
+    """`wrapper`, to which JAX's messages then give the name, the file and the parameters of `f`."""
+    source: Any = inspect.unwrap(f)
+    while isinstance(source, functools.partial):
+        source = inspect.unwrap(source.func)
+    wrapper.__name__ = getattr(f, "__name__", getattr(source, "__name__", type(f).__name__))
+    wrapper.__wrapped__ = source if hasattr(source, "__code__") else type(source).__call__
+    with contextlib.suppress(ValueError, TypeError):  # Some built-in functions have none.
+        wrapper.__signature__ = inspect.signature(f)
+    return wrapper
+
+
+def _named_leaves(f: Callable[..., Any], args: tuple, kwargs: Any) -> Iterator[tuple[str, Any]]:
+    try:
+        named = inspect.signature(f).bind(*args, **kwargs).arguments
+    except (ValueError, TypeError):
+        named = {"args": args, "kwargs": kwargs}
+    for name, value in named.items():
+        yield from ((name + keystr(path), x) for path, x in jax.tree.leaves_with_path(value))
+
+
+def check_hashable(f: Callable[..., Any], arguments: Packed) -> None:
+    """Checks the static leaves of ``(args, kwargs)``."""
+    for leaf in arguments.layout.static:
+        try:
+            hash(leaf)
+        except TypeError:
+            name = next(name for name, x in _named_leaves(f, *arguments.unpacked()) if x is leaf)
+            raise TypeError(
+                "accelerate: a leaf of the arguments that is not an array is static, and must be "
+                f"hashable; got one of type {type(leaf).__name__} as {name}. Register its class as "
+                "a pytree, or let the function close over it."
+            ) from None

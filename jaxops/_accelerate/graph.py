@@ -13,6 +13,8 @@ import jax
 import numpy as np
 from jax.extend.core import DropVar, Jaxpr, Literal, Var
 
+from jaxops._accelerate.primitives import name_of
+
 Atom = Any
 """An operand of an equation: a `Var` or a `Literal`."""
 Equation = Any
@@ -46,7 +48,7 @@ def is_part_of_jax(jaxpr: Jaxpr) -> bool:
 
 
 def _can_open(eqn: Equation, has_sites: Callable[[Jaxpr], bool]) -> bool:
-    if eqn.primitive.name != "jit" or eqn.effects:
+    if name_of(eqn) != "jit" or eqn.effects:
         return False
     called, shardings = (
         eqn.params["jaxpr"],
@@ -103,13 +105,18 @@ def needed(
 
 
 class Graph:
-    """The equations that matter, with the one that makes and those that use each variable."""
+    """The equations that matter, with the one that makes and those that use each variable.
+
+    Attributes:
+        eqns: the equations that have an effect or lead to a result.
+        program: those, and the ones whose results nothing uses.
+    """
 
     def __init__(self, jaxpr: Jaxpr, scope: Scope, has_sites: Callable[[Jaxpr], bool]) -> None:
         names: dict[Var, Atom] = {}
-        eqns = list(_opened(jaxpr, names, None, has_sites))
+        self.program = list(_opened(jaxpr, names, None, has_sites))
         self.scope, self.results = scope, _renamed(jaxpr.outvars, names)
-        self.eqns = needed(eqns, self.results, {})
+        self.eqns = needed(self.program, self.results, {})
         self._returned = {a for a in self.results if isinstance(a, Var)}
         self._makers = {v: eqn for eqn in self.eqns for v in eqn.outvars}
         self._users: dict[Var, list[Equation]] = collections.defaultdict(list)
@@ -125,7 +132,7 @@ class Graph:
     def maker(self, atom: Atom, *primitives: str) -> Equation | None:
         """The equation that makes `atom`, unless `primitives` are named and it has another."""
         eqn = None if isinstance(atom, Literal) else self._makers.get(atom)
-        return eqn if eqn and (not primitives or eqn.primitive.name in primitives) else None
+        return eqn if eqn and (not primitives or name_of(eqn) in primitives) else None
 
     def claim_users(self, atom: Atom) -> Sequence[Equation]:
         """The equations that use `atom`. Only the first caller gets them, so the walk is linear."""
@@ -138,7 +145,7 @@ class Graph:
         """The equation with this primitive that uses `var`, if nothing else does."""
         users = self._users[var]
         is_only = len(users) == 1 and var not in self._returned
-        return users[0] if is_only and users[0].primitive.name == primitive else None
+        return users[0] if is_only and name_of(users[0]) == primitive else None
 
     def constant(self, atom: Atom) -> Any:
         """The number that fills `atom`, or None if it is not known."""
@@ -155,9 +162,9 @@ class Graph:
         while eqn := self.maker(atom, "reshape", "squeeze"):
             atom = eqn.invars[0]
         eqn = self.maker(atom)
-        return self.scope.outermost if eqn is None else eqn.primitive.name in _UNFUSED
+        return self.scope.outermost if eqn is None else name_of(eqn) in _UNFUSED
 
     def goes_to_memory(self, var: Var) -> bool:
         """Whether a kernel could write `var` at no cost to a fusion."""
         is_returned = self.scope.outermost and var in self._returned
-        return is_returned or any(eqn.primitive.name in _UNFUSED for eqn in self._users[var])
+        return is_returned or any(name_of(eqn) in _UNFUSED for eqn in self._users[var])

@@ -1,6 +1,7 @@
 """What `explain` returns."""
 
 import dataclasses
+import functools
 import os
 import sysconfig
 from typing import Any
@@ -40,7 +41,9 @@ class Sites(tuple[Site, ...]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _is_installed(path: str) -> bool:
+@functools.cache
+def is_installed(path: str) -> bool:
+    """Whether a file belongs to Python or to an installed package."""
     is_standard = path.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen"))
     return is_standard or "site-packages" in path or "dist-packages" in path
 
@@ -49,5 +52,5 @@ def source_of(eqn: Equation) -> str:
     """The `Site.source` of an equation. Failing a line of the user's, it is a library's."""
     frames: Any = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
     frames = [frame for frame in frames if not frame.file_name.startswith((JAX_FOLDER, _OURS))]
-    frame = min(frames, key=lambda frame: _is_installed(frame.file_name), default=None)
+    frame = min(frames, key=lambda frame: is_installed(frame.file_name), default=None)
     return f"{frame.file_name}:{frame.line_num}" if frame else "unknown"

@@ -10,6 +10,7 @@ from jax.core import ShapedArray
 from jax.extend import source_info_util
 
 from jaxops._accelerate.graph import Equation
+from jaxops._accelerate.primitives import name_of
 from jaxops._accelerate.rewrite import Replacement
 from jaxops._core.operands import convert
 
@@ -18,7 +19,7 @@ _PREFIX = "jaxops."
 
 def spliced_op(eqn: Equation) -> str | None:
     """The op of an equation that `Splicer` made, or None for any other."""
-    name = eqn.params["name"] if eqn.primitive.name == "jit" else ""
+    name = eqn.params["name"] if name_of(eqn) == "jit" else ""
     return name.removeprefix(_PREFIX) if name.startswith(_PREFIX) else None
 
 
@@ -50,19 +51,6 @@ def _traced(op: str, function: Callable[..., Array], result: ShapedArray, avals:
             f"accelerate: {op} gave {actual} in the place of {result}. This is a fault in jaxops."
         )
     return eqn
-
-
-def without_derivative(eqn: Equation, message: str) -> Equation:
-    """An equation like `eqn`, which raises a ValueError if it is differentiated."""
-
-    def refuse(*_: Any) -> Any:
-        raise ValueError(message)
-
-    function = jax.custom_jvp(lambda *operands: eqn.primitive.bind(*operands, **eqn.params))
-    function.defjvp(refuse)
-    with eqn.ctx.manager:
-        [call] = jax.make_jaxpr(function)(*(atom.aval for atom in eqn.invars)).eqns
-    return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
 
 
 class Splicer:

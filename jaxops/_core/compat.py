@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import jax
+from jax.experimental.layout import Layout
 from jax.extend.sharding import get_hlo_sharding_from_serialized_proto
 
 READ_ONLY_REF: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12) else {}
@@ -16,6 +17,16 @@ LOWEST_CAPABILITY = 8.0 if jax.__version_info__ >= (0, 11) else 9.0
 def uses_gspmd() -> bool:
     """Whether the older partitioner stands in for Shardy. From 0.12 the setting has no effect."""
     return jax.__version_info__ < (0, 12) and not jax.config.values["jax_use_shardy_partitioner"]
+
+
+def has_layout(aval: Any) -> bool:
+    """Whether a type fixes the array's layout, as those under `explicit_layout` do from 0.12."""
+    return isinstance(getattr(aval, "layout", None), Layout)
+
+
+def takes_accumulators(rule: Any) -> bool:
+    """Whether the `bwd` of a `custom_vjp` equation is from `defvjp_with_accums`, new in 0.12."""
+    return hasattr(rule.f, "call_with_accums")
 
 
 def hlo_sharding(sharding: Any) -> Any:

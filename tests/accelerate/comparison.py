@@ -3,9 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import subjaxprs
 
 from jaxops import accelerate, explain
+from jaxops._accelerate.calls import jaxprs_in
+from jaxops._accelerate.graph import needed
+from jaxops._accelerate.guards import guard_p
 from targets import jaxops_equations
 
 
@@ -14,23 +16,32 @@ def ops(function, *args, **kwargs):
 
 
 def primitives(function, *args):
-    """The names of jaxops's primitives in a function."""
-    return {eqn.primitive.name for eqn in jaxops_equations(jax.make_jaxpr(function)(*args).jaxpr)}
+    """The names of jaxops's primitives in a function, other than those that count flags."""
+    equations = jaxops_equations(jax.make_jaxpr(function)(*args).jaxpr)
+    return {eqn.primitive.name for eqn in equations if eqn.params.get("implementation") != "xla"}
+
+
+def used_equations(function, *args):
+    """The equations at any depth, without the unused ones that stay for checkify."""
+
+    def inside(jaxpr):
+        reads = {eqn: eqn.invars[:1] for eqn in jaxpr.eqns if eqn.primitive is guard_p}
+        for eqn in needed(jaxpr.eqns, jaxpr.outvars, reads):
+            yield eqn
+            for inner in jaxprs_in(eqn):
+                yield from inside(inner)
+
+    return list(inside(jax.make_jaxpr(function)(*args).jaxpr))
 
 
 def lax_sums(function, *args):
     """How many of lax's scatter-adds of floats a function has, other than those of one slice."""
-
-    def count(jaxpr):
-        own = sum(
-            eqn.primitive is jax.lax.scatter_add_p
-            and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)
-            and eqn.invars[1].aval.size > 1
-            for eqn in jaxpr.eqns
-        )
-        return own + sum(map(count, subjaxprs(jaxpr)))
-
-    return count(jax.make_jaxpr(function)(*args).jaxpr)
+    return sum(
+        eqn.primitive is jax.lax.scatter_add_p
+        and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)
+        and eqn.invars[1].aval.size > 1
+        for eqn in used_equations(function, *args)
+    )
 
 
 def assert_same(actual, expected):

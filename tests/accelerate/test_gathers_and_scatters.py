@@ -16,6 +16,7 @@ from comparison import (
     lax_sums,
     ops,
     primitives,
+    used_equations,
     with_derivatives,
 )
 from jaxops import accelerate, explain
@@ -143,8 +144,8 @@ def test_only_the_usual_count_from_the_end_moves_into_the_op(mode, limit, added)
 
     args = jnp.arange(8.0).reshape(4, 2), jnp.int32([-9, -5, -4, -1, 0, 0, 3, 4])
     for form in function, jax.grad(lambda *xs: function(*xs).sum()):
-        traced = jax.make_jaxpr(accelerate(form))(*args)
-        assert ("select_n" in str(traced)) == ((limit, added) != (0, 4))
+        used = {eqn.primitive for eqn in used_equations(accelerate(form), *args)}
+        assert (lax.select_n_p in used) == ((limit, added) != (0, 4))
     assert_same_with_derivatives(function, *args)
 
 
@@ -278,7 +279,10 @@ def into_ref(write):
         (lambda x: x.at[I].multiply(x), "scatter-mul"),
         (into_ref(jax.ref.addupdate), "write to a ref"),
         (into_ref(jax.ref.set), "write to a ref"),
-        (lambda x: sparse.BCOO((x[:, 0], I[:, None]), shape=(4,)) @ x, "bcoo_dot_general"),
+        (
+            lambda x: sparse.BCOO((x[:, 0], jnp.stack([I, I], 1)), shape=(4, 4)) @ x,
+            "bcoo_dot_general",
+        ),
         (jax.custom_batching.sequential_vmap(lambda x: x.at[I].add(x)), "scatter-add"),
     ],
 )

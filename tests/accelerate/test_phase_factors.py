@@ -1,12 +1,15 @@
 """Which complex exponentials become polar."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import layout
 
-from comparison import assert_same, assert_same_with_derivatives, ops, primitives
+from comparison import assert_same, assert_same_with_derivatives, ops, primitives, used_equations
 from jaxops import accelerate, explain
 
 R, T = jnp.float32([2, -3, 0, 1]), jnp.float32([0.5, -2, 3, 1])
@@ -35,8 +38,8 @@ def test_phase_factors_become_polar(name):
 
 def test_a_gradient_computes_no_other_sine():
     gradient = jax.grad(lambda r, t: abs(PHASES["parts"](r, t).sum()), (0, 1))
-    text = str(jax.make_jaxpr(accelerate(gradient))(R, T))
-    assert "= polar" in text and "= sin" not in text and "= cos" not in text
+    used = {eqn.primitive.name for eqn in used_equations(accelerate(gradient), R, T)}
+    assert used & {"polar", "sin", "cos"} == {"polar"}
 
 
 @pytest.mark.parametrize(
@@ -64,3 +67,17 @@ def test_a_zero_that_is_really_nan_stays_so():
 def test_waves_of_two_angles_or_of_no_complex_number_are_no_site():
     assert not explain(lambda r, t: lax.complex(jnp.cos(2 * t), jnp.sin(3 * t)), R, T)
     assert not explain(lambda r, t: jnp.cos(t) + r * jnp.sin(t), R, T)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="explicit_layout is new in JAX 0.12.")
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_explicit_layouts(deterministic):
+    def function(t):
+        return jnp.exp(1j * t) + jax.lax.complex(jnp.cos(t), jnp.sin(t))
+
+    def with_layout(f):
+        return layout.explicit_layout(f, in_layouts=(layout.Layout((1, 0)),))
+
+    t, wrap = np.float32([[1, 2, 3], [4, 5, 6]]), partial(accelerate, deterministic=deterministic)
+    for form in with_layout(wrap(function)), wrap(with_layout(function)):
+        np.testing.assert_allclose(jax.jit(form)(t), 2 * np.exp(1j * t.astype("f8")), atol=1e-6)

@@ -15,7 +15,7 @@ from jax.sharding import AxisType
 
 from comparison import assert_same, assert_same_with_derivatives, lax_sums, ops, primitives
 from jaxops import accelerate, explain
-from jaxops._accelerate import walk
+from jaxops._accelerate import choice
 from meshes import collectives, cpu_mesh, place
 from targets import jaxops_equations
 
@@ -200,7 +200,7 @@ def test_a_kernels_body_is_left_alone():
 
 
 def test_a_scatter_in_the_solver_of_a_custom_root_is_found():
-    """From JAX 0.12 it cannot be rewritten, so a fixed order must raise."""
+    """From JAX 0.11 it cannot be rewritten, so a fixed order must raise."""
 
     def function(x):
         return lax.custom_root(lambda y: y - x, x, lambda _, y: y.at[IDS].add(y), lambda _, y: y)
@@ -224,8 +224,8 @@ def test_a_chain_of_sites_that_cannot_fuse_takes_few_passes(monkeypatch):
         rows = [x[IDS] for _ in range(20)]
         return rows[0], [(a * b).sum(-1) for a, b in itertools.pairwise(rows)]
 
-    passes, needed = [], walk.needed
-    monkeypatch.setattr(walk, "needed", lambda *args: passes.append(1) or needed(*args))
+    passes, needed = [], choice.needed
+    monkeypatch.setattr(choice, "needed", lambda *args: passes.append(1) or needed(*args))
     assert ops(function, X) == ["gather"] * 20 and len(passes) < 5
 
 

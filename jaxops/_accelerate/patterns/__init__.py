@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from jaxops._accelerate.patterns import gathers, phases, scatters, sums
 from jaxops._accelerate.rewrite import Pattern
 
-_SPARSE_SUMS = "bcoo_dot_general", "bcoo_spdot_general", "bcoo_sum_duplicates", "bcsr_dot_general"
-
 PATTERNS: Mapping[str, Sequence[Pattern]] = {
     "gather": [gathers.gather],
     "dynamic_slice": [gathers.one_slice],
@@ -19,7 +17,7 @@ PATTERNS: Mapping[str, Sequence[Pattern]] = {
     "select_and_scatter_add": [scatters.pooling_gradient],
     **{name: [scatters.pooling] for name in ("reduce_window_max", "reduce_window_min")},
     **{name: [scatters.into_ref] for name in ("addupdate", "swap")},
-    **{name: [scatters.sparse] for name in _SPARSE_SUMS},
+    "get": [scatters.from_ref],
     "reduce_sum": [sums.over_axes],
     "dot_general": [sums.contraction],
     "exp": [phases.exponential],
@@ -27,7 +25,7 @@ PATTERNS: Mapping[str, Sequence[Pattern]] = {
     "add": [phases.from_sum],
     "sub": [phases.from_sum],
 }
-"""The patterns that may end in each primitive, in the order in which they are tried."""
+"""The patterns that may end in each of JAX's primitives, in the order in which they are tried."""
 
 STARTS = PATTERNS.keys() - {"reduce_sum", "dot_general", "add", "sub"} | {"sin"}
 """Every site has one of these primitives, so a jaxpr without them need not be read."""

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, export, lax
 
 from jaxops._accelerate.graph import Atom, Equation, Graph
+from jaxops._accelerate.patterns.promises import Order, order_of
 from jaxops._core.primitive import bind
 from jaxops._math.indexing import position_dtype, to_positions
 from jaxops._ops.indexing.primitives.slices import scatter_add_p
@@ -56,6 +57,8 @@ class Access(NamedTuple):
         batch: the table's dimensions that it shares with the indices.
         index_batch: where those are in the indices.
         mode: "clip", "fill", or "promise", which clips when it reads and drops when it writes.
+        is_sorted: whether the program shows that the indices rise.
+        is_unique: whether it shows that no two updates meet.
         wraps: whether a negative index counts from the end, which in lax it never does.
     """
 
@@ -73,7 +76,7 @@ class Access(NamedTuple):
     wraps: bool = False
 
     @classmethod
-    def of(cls, eqn: Equation) -> "Access":
+    def of(cls, eqn: Equation, graph: Graph) -> "Access":
         """The access of a gather or a scatter, whose numbers have their fields in one order."""
         (table, indices, *updates), params = (x.aval.shape for x in eqn.invars), eqn.params
         numbers: Any = tuple(map(tuple, params["dimension_numbers"]))
@@ -83,9 +86,12 @@ class Access(NamedTuple):
             sizes = [1 if d in collapsed + batch else next(window) for d in range(len(table))]
         else:
             sizes = params["slice_sizes"]
-        promises = bool(params["indices_are_sorted"]), bool(params["unique_indices"])
+        order = order_of(eqn.invars[1], graph) if indices[-1] == 1 and not batch else Order()
         mode = _MODES.get(params["mode"])
-        return cls._make((table, indices, tuple(sizes), *numbers, mode, *promises, False))
+        access = cls._make((table, indices, tuple(sizes), *numbers, mode, *order, False))
+        # Distinct starts can still meet, if they are clipped or if their slices overlap.
+        is_apart = mode != "clip" and not access.has_windows
+        return access._replace(is_unique=order.is_unique and is_apart)
 
     def with_given_indices(self, indices: Atom, graph: Graph) -> tuple["Access", Atom]:
         """The access and the indices from before `jax.numpy` added the size to negative ones.

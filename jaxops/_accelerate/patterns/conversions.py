@@ -4,15 +4,44 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxops._accelerate.graph import Atom, Equation, Graph
 from jaxops._math.dtypes import working_dtype
 
 FLOATS = tuple(map(np.dtype, (np.float16, jnp.bfloat16, np.float32, np.float64)))
+_OPERANDS: dict[Any, Any] = {
+    lax.DotAlgorithmPreset.DEFAULT: np.float64,
+    lax.DotAlgorithmPreset.F16_F16_F32: np.float16,
+    lax.DotAlgorithmPreset.BF16_BF16_F32: jnp.bfloat16,
+    lax.DotAlgorithmPreset.F32_F32_F32: np.float32,
+    lax.DotAlgorithmPreset.F64_F64_F64: np.float64,
+}
+"""The widest operands that each algorithm takes as they are."""
 
 
 def dtypes_of(conversion: Equation) -> tuple[Any, Any]:
     return conversion.invars[0].aval.dtype, conversion.outvars[0].aval.dtype
+
+
+def holds(new: Any, old: Any) -> bool:
+    """Whether every float of the dtype `old` is also one of `new`."""
+    a, b = jnp.finfo(new), jnp.finfo(old)
+    return bool(a.nmant >= b.nmant and a.maxexp >= b.maxexp)
+
+
+def rounds_product(eqn: Equation) -> bool:
+    """Whether a `mul` or a `dot_general` asks for products that are narrower than its operands."""
+    return not all(holds(eqn.outvars[0].aval.dtype, x.aval.dtype) for x in eqn.invars)
+
+
+def rounds_operands(eqn: Equation) -> bool:
+    """Whether a `dot_general` names an algorithm that may round its operands."""
+    algorithm = eqn.params.get("precision")
+    if not isinstance(algorithm, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return False
+    dtype = _OPERANDS.get(algorithm)
+    return dtype is None or not all(holds(dtype, x.aval.dtype) for x in eqn.invars)
 
 
 def _is_widening(old: Any, new: Any) -> bool:

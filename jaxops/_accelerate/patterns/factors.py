@@ -4,20 +4,29 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxops._accelerate.graph import Atom, Equation, Graph
 from jaxops._accelerate.patterns.access import Access
-from jaxops._accelerate.patterns.conversions import FLOATS, dtypes_of
+from jaxops._accelerate.patterns.conversions import (
+    FLOATS,
+    dtypes_of,
+    holds,
+    rounds_operands,
+    rounds_product,
+)
+from jaxops._accelerate.primitives import name_of
 
 Dims = tuple[int | None, ...]
 """For each axis of a factor, the axis of the product that it runs along, or None if it is 1."""
 
 
 class Factor(NamedTuple):
+    """An array, which the program converts to each dtype of `roundings` in turn."""
+
     atom: Atom
     dims: Dims
+    roundings: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, atom: Atom, dims: Sequence[int | None] | None = None) -> "Factor":
@@ -41,7 +50,7 @@ def aligned(x: Array, dims: Dims, rank: int) -> Array:
 
 def _step_back(factor: Factor, eqn: Equation) -> Factor | None:
     """The same factor as the operand of `eqn`, if that only moves, repeats or rounds it."""
-    name, [source, *_] = eqn.primitive.name, eqn.invars
+    name, [source, *_] = name_of(eqn), eqn.invars
     if name == "broadcast_in_dim":
         return Factor.of(source, [factor.dims[d] for d in eqn.params["broadcast_dimensions"]])
     if name == "transpose":
@@ -56,17 +65,26 @@ def _step_back(factor: Factor, eqn: Equation) -> Factor | None:
     return Factor(source, tuple(None if n == 1 else next(dims) for n in source.aval.shape))
 
 
-def _range(atom: Atom) -> int:
-    return int(jnp.finfo(atom.aval.dtype).maxexp)
+def _roundings(dtype: Any, conversions: Sequence[Any]) -> tuple[Any, ...]:
+    """Those of a chain of conversions that may change a value."""
+    dtypes = [dtype]
+    for new in conversions:
+        if not holds(new, dtypes[-1]):
+            dtypes.append(new)
+    return tuple(dtypes[1:])
 
 
 def _source(factor: Factor, graph: Graph) -> Factor:
-    """The earliest form of a factor that no later step could have made overflow."""
-    best, reach = factor, _range(factor.atom)
+    """The earliest form of a factor."""
     steps = "broadcast_in_dim", "transpose", "convert_element_type", "reshape", "squeeze"
+    best, later = factor, [factor.atom.aval.dtype]
     while (eqn := graph.maker(factor.atom, *steps)) and (earlier := _step_back(factor, eqn)):
-        factor, reach = earlier, min(reach, _range(earlier.atom))
-        best = factor if _range(factor.atom) <= reach else best
+        factor, dtype = earlier, earlier.atom.aval.dtype
+        roundings = _roundings(dtype, later)
+        # To round an array ahead of time pays only if the program goes on to repeat it.
+        if not roundings or name_of(eqn) == "broadcast_in_dim" or best.roundings:
+            best = factor._replace(roundings=roundings)
+        later.insert(0, dtype)
     return best
 
 
@@ -74,10 +92,11 @@ def factors_of(atom: Atom, graph: Graph) -> list[Factor]:
     """The one or two factors of an array of floats."""
     whole = _source(Factor.of(atom), graph)
     eqn = graph.maker(whole.atom, "mul", "dot_general")
-    if eqn is None or whole.axes != Factor.of(atom).axes:
+    if eqn is None or whole.roundings or whole.axes != Factor.of(atom).axes:
         return [whole]
-    dims = [whole.dims] * 2 if eqn.primitive.name == "mul" else _outer_product(eqn, whole.dims)
-    return sources(list(map(Factor.of, eqn.invars, dims)), graph) or [whole]
+    dims = [whole.dims] * 2 if name_of(eqn) == "mul" else _outer_product(eqn, whole.dims)
+    factors = sources(list(map(Factor.of, eqn.invars, dims)), graph)
+    return factors if factors and not (rounds_product(eqn) or rounds_operands(eqn)) else [whole]
 
 
 def _outer_product(eqn: Equation, dims: Dims) -> list[Dims]:
@@ -102,7 +121,7 @@ def gather_of(factor: Factor, shape: Any, graph: Graph) -> Equation | None:
     eqn = graph.maker(factor.atom, "gather")
     if eqn is None:
         return None
-    access = Access.of(eqn)
+    access = Access.of(eqn, graph)
     edges = access.indices[:-1]
     dims: list[int | None] = list(range(len(shape)))
     if not access.collapsed:

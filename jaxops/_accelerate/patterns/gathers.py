@@ -29,7 +29,7 @@ def _take(options: tuple[Access, Fill, bool, bool], table: Array, indices: Array
 
 
 def gather(eqn: Equation, graph: Graph) -> Rewrite | Leave | None:
-    access, rows, ordered = Access.of(eqn), eqn.outvars[0].aval, graph.scope.deterministic
+    access, rows, ordered = Access.of(eqn, graph), eqn.outvars[0].aval, graph.scope.deterministic
     if access.count == 1 and graph.is_fixed(eqn.invars[1]):
         return None  # It is a slice.
     is_inexact = jnp.issubdtype(rows.dtype, jnp.inexact)
@@ -46,7 +46,7 @@ def gather(eqn: Equation, graph: Graph) -> Rewrite | Leave | None:
         is_large and graph.comes_from_memory(eqn.invars[0]) and graph.goes_to_memory(*eqn.outvars)
     )
     # An outer vmap can make unique indices meet.
-    has_sums = is_inexact and (ordered or not access.is_unique)
+    has_sums = is_inexact and (ordered or not eqn.params["unique_indices"])
     if not (has_sums or is_large):
         return Leave("gather", "it is too small for a kernel, and has no gradient to sum")
     reason = "nothing fuses with it, so it may take a kernel" if alone else _GRADIENT

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.extend.core import Literal
 
 from jaxops._accelerate.graph import Atom, Equation, Graph
+from jaxops._accelerate.primitives import name_of
 from jaxops._accelerate.rewrite import Leave, Replacement, Rewrite
 from jaxops._ops.phase.polar import polar
 
@@ -30,7 +31,7 @@ def _parts(atom: Atom, graph: Graph, depth: int, known: dict[Any, Any]) -> froze
     eqn = graph.maker(atom, *_ARITHMETIC, "dot_general")
     if eqn and depth:
         name, (a, *rest) = (
-            eqn.primitive.name,
+            name_of(eqn),
             (_parts(x, graph, depth - 1, known) for x in eqn.invars),
         )
         if name in ("mul", "div", "dot_general"):
@@ -63,7 +64,7 @@ def exponential(eqn: Equation, graph: Graph) -> Rewrite | Leave | None:
 def _waves(atom: Atom, graph: Graph, name: str, depth: int = 6) -> Iterator[Equation]:
     """The sines or the cosines that `atom` is made of by a few steps of arithmetic."""
     eqn = graph.maker(atom, name, *_ARITHMETIC)
-    if eqn and eqn.primitive.name == name:
+    if eqn and name_of(eqn) == name:
         if atom.aval.dtype in (np.float32, np.float64) and not eqn.params["accuracy"]:
             yield eqn
     elif eqn and depth:
@@ -101,10 +102,10 @@ def from_parts(eqn: Equation, graph: Graph) -> Rewrite | None:
                         user
                         for wave in (cos, sin)
                         for user in graph.claim_users(wave.invars[0])
-                        if user.primitive.name in ("sin", "cos") and not user.params["accuracy"]
+                        if name_of(user) in ("sin", "cos") and not user.params["accuracy"]
                     ]
                     replacements = [
-                        Replacement(wave, _wave, wave.primitive.name, wave.invars)
+                        Replacement(wave, _wave, name_of(wave), wave.invars)
                         for wave in (cos, sin, *others)
                     ]
                     return Rewrite("sin and cos", "polar", _REASON, replacements)

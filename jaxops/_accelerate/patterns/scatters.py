@@ -12,6 +12,8 @@ from jax import Array, lax
 from jaxops._accelerate.graph import Equation, Graph
 from jaxops._accelerate.patterns.access import Access, is_below, shared_params
 from jaxops._accelerate.patterns.conversions import before_widening, with_rounding
+from jaxops._accelerate.patterns.overwrite import overwrite
+from jaxops._accelerate.primitives import name_of
 from jaxops._accelerate.rewrite import Leave, Replacement, Rewrite
 from jaxops._core.primitive import bind
 from jaxops._math.dtypes import working_dtype
@@ -26,20 +28,23 @@ _LATE = "JAX makes it a scatter only when it is lowered"
 def left_alone(eqn: Equation, graph: Graph, order_matters: bool | None = None) -> Leave | None:
     """The answer for a scatter that jaxops cannot or need not take, or None.
 
-    By default the order matters for inexact numbers.
+    By default the order matters for inexact numbers. A fixed order does not rest on a promise of
+    unique indices, unless jaxops cannot take the scatter.
     """
-    access, name, updates = Access.of(eqn), eqn.primitive.name, eqn.invars[2].aval
+    access, name, updates = Access.of(eqn, graph), name_of(eqn), eqn.invars[2].aval
     is_inexact = jnp.issubdtype(updates.dtype, jnp.inexact)
     varies = is_inexact if order_matters is None else order_matters
     if updates.size == 0 or 0 in access.table:
         return Leave(name, "it is empty")
     # One index for each member of a batch is a label pick, whose gradient jaxops can fuse.
-    if access.is_unique or (access.count == 1 and (name != "scatter-add" or not access.batch)):
+    is_single = access.count == 1 and (name != "scatter-add" or not access.batch)
+    is_promised = eqn.params["unique_indices"]
+    if is_single or (is_promised and (access.is_unique or not graph.scope.deterministic)):
         return Leave(name, "no two of its updates meet")
     if not (varies or updates.dtype in (np.int32, np.uint32)):
         return Leave(name, f"it is exact in any order, and has no kernel for {updates.dtype}")
     if obstacle := access.obstacle(eqn):
-        return Leave(name, obstacle, varies)
+        return Leave(name, obstacle, varies and not is_promised)
     if access.has_windows and not (graph.scope.deterministic and varies):
         return Leave(name, "it writes parts of rows, which XLA does as fast")
     return None
@@ -61,9 +66,9 @@ def _add(options: tuple, indices: Array, updates: Array, *base: Array) -> Array:
 def add(eqn: Equation, graph: Graph) -> Rewrite | Leave:
     if leave := left_alone(eqn, graph):
         return leave
-    name, ordered = eqn.primitive.name, graph.scope.deterministic
+    name, ordered = name_of(eqn), graph.scope.deterministic
     base, indices, updates = eqn.invars
-    access, indices = Access.of(eqn).with_given_indices(indices, graph)
+    access, indices = Access.of(eqn, graph).with_given_indices(indices, graph)
     is_zero = graph.constant(base) == 0
     operands = [indices, before_widening(updates, graph)] if is_zero else [indices, updates, base]
     options = access, name == "scatter-sub", ordered, graph.comes_from_memory(operands[1])
@@ -111,7 +116,7 @@ def _extreme_jvp(options: tuple, primals: Any, tangents: Any) -> tuple[Array, Ar
 
 
 def extreme(eqn: Equation, graph: Graph) -> Rewrite | Leave:
-    name, (base, _, updates), ordered = eqn.primitive.name, eqn.invars, graph.scope.deterministic
+    name, (base, _, updates), ordered = name_of(eqn), eqn.invars, graph.scope.deterministic
     if not jnp.issubdtype(base.aval.dtype, jnp.floating):
         return Leave(name, f"it is exact in any order, and has no kernel for {base.aval.dtype}")
     if leave := left_alone(eqn, graph):
@@ -122,7 +127,7 @@ def extreme(eqn: Equation, graph: Graph) -> Rewrite | Leave:
     is_identity = bool(start == (-np.inf if reduction == "max" else np.inf))
     narrow, options = (
         before_widening(updates, graph),
-        (Access.of(eqn), reduction, is_identity, ordered),
+        (Access.of(eqn, graph), reduction, is_identity, ordered),
     )
     replacements = [
         Replacement(
@@ -148,9 +153,8 @@ def _assign_last(access: Access, base: Array, indices: Array, updates: Array) ->
     numbers = lax.iota(position_dtype(positions.size), positions.size).reshape(positions.shape)
     latest = jnp.zeros((*positions.shape[:batch_dims], size), numbers.dtype)
     latest = lookup.scalars.take(lookup.scalars.put(lax.scatter_max, latest, numbers))
-    winners = lookup._replace(positions=jnp.where(latest == numbers, positions, size))
-    table = winners.put(lax.scatter, access.arranged_table(base), rows, unique_indices=True)
-    return access.lax_table(table)
+    winners, table = jnp.where(latest == numbers, positions, size), access.arranged_table(base)
+    return access.lax_table(overwrite(table, winners, rows, lookup.axis, batch_dims))
 
 
 def assign(eqn: Equation, graph: Graph) -> Rewrite | Leave:
@@ -161,13 +165,14 @@ def assign(eqn: Equation, graph: Graph) -> Rewrite | Leave:
     if leave := left_alone(eqn, graph, order_matters=True):
         return leave
     reason = "the last of the updates to one place then wins"
-    replacement = Replacement(eqn, _assign_last, Access.of(eqn), eqn.invars)
+    replacement = Replacement(eqn, _assign_last, Access.of(eqn, graph), eqn.invars)
     return Rewrite("scatter", "segment_max", reason, [replacement])
 
 
 def multiply(eqn: Equation, graph: Graph) -> Leave:
     is_inexact = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)
-    return left_alone(eqn, graph) or Leave("scatter-mul", "jaxops has no product", is_inexact)
+    varies = is_inexact and not eqn.params["unique_indices"]
+    return left_alone(eqn, graph) or Leave("scatter-mul", "jaxops has no product", varies)
 
 
 def _overlaps(eqn: Equation) -> bool:
@@ -193,10 +198,14 @@ def into_ref(eqn: Equation, graph: Graph) -> Leave | None:
     _, updates, *indices = (atom.aval for atom in eqn.invars)
     if all(index.size == 1 for index in indices):
         return None
-    varies = eqn.primitive.name == "swap" or jnp.issubdtype(updates.dtype, jnp.inexact)
+    varies = name_of(eqn) == "swap" or jnp.issubdtype(updates.dtype, jnp.inexact)
     return Leave("write to a ref", _LATE, varies)
 
 
-def sparse(eqn: Equation, graph: Graph) -> Leave:
-    """A sum in `jax.experimental.sparse`."""
-    return Leave(eqn.primitive.name, _LATE, jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact))
+def from_ref(eqn: Equation, graph: Graph) -> Leave | None:
+    """A read of a ref at an array of indices. Its gradient is such a write."""
+    is_inexact = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)
+    is_single = all(index.aval.size == 1 for index in eqn.invars[1:])
+    if is_single or not (is_inexact and graph.scope.deterministic):
+        return None
+    return Leave("gradient of a read of a ref", _LATE, gradient_varies=True)

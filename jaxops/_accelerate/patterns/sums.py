@@ -4,16 +4,22 @@ Each pattern reads a product with the axes ``(*edges, *row)``. Its *rows* are a 
 that is the same along the last axis of the edges, as the cotangent of a bag is.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import export
+from jax import Array, export, lax
 
 from jaxops._accelerate.graph import Atom, Equation, Graph
 from jaxops._accelerate.patterns import edges
 from jaxops._accelerate.patterns.access import Access
-from jaxops._accelerate.patterns.conversions import FLOATS, before_widening, with_rounding
+from jaxops._accelerate.patterns.conversions import (
+    FLOATS,
+    before_widening,
+    rounds_operands,
+    with_rounding,
+)
 from jaxops._accelerate.patterns.factors import Factor, factors_of, gather_of, sources
 from jaxops._accelerate.patterns.gathers import fill_of
 from jaxops._accelerate.patterns.scatters import left_alone
@@ -28,19 +34,21 @@ class _Found(NamedTuple):
     rows: edges.Rows
     operands: Sequence[Atom]
     gathers: Sequence[Equation]
+    roundings: tuple[Any, ...] = ()
 
 
 def _rows(factor: Factor, shape: tuple, rank: int, graph: Graph) -> _Found | None:
     """The factor as rows, in a product of this shape with `rank` axes of edges."""
     eqn = gather_of(factor, shape, graph)
     if eqn and eqn.invars[1].aval.ndim == rank + 1:
-        access, table, fill = Access.of(eqn), before_widening(eqn.invars[0], graph), fill_of(eqn)
+        access, fill = Access.of(eqn, graph), fill_of(eqn)
+        table = before_widening(eqn.invars[0], graph)
         rows = edges.Rows(None, str(access.mode), fill, access.is_sorted)
         is_usual = access.mode != "fill" or fill.value == 0 or np.isnan(fill.value)
         return _Found(rows, [table, eqn.invars[1]], [eqn]) if is_usual else None
     row = {d for d in range(rank, len(shape)) if shape[d] != 1}
     if row and row <= factor.axes and rank - 1 not in factor.axes and shape[rank - 1] != 1:
-        return _Found(edges.Rows(factor.dims), [factor.atom], [])
+        return _Found(edges.Rows(factor.dims), [factor.atom], [], factor.roundings)
     return None
 
 
@@ -63,6 +71,12 @@ def _can_fuse(aval: Any) -> bool:
     return aval.dtype in FLOATS and is_static and aval.size != 0
 
 
+def _rounded_first(options: tuple, *operands: Array) -> Array:
+    function, own, roundings = options
+    rounded = (functools.reduce(lax.convert_element_type, *x) for x in zip(roundings, operands))
+    return function(own, *rounded)
+
+
 def _rewrite(
     pattern: str, eqn: Equation, graph: Graph, function: Any, layout: Any, *parts: Any
 ) -> Rewrite:
@@ -76,22 +90,22 @@ def _rewrite(
         graph.scope.deterministic,
         all(graph.comes_from_memory(part.operands[0]) for part in found),
     )
-    operands = [
-        atom
-        for part in parts
-        for atom in (part.operands if isinstance(part, _Found) else [getattr(part, "atom", part)])
-    ]
-    replacements = [
-        Replacement(last, function, options._replace(dtype=last.outvars[0].aval.dtype), operands)
-        for last in with_rounding(eqn, graph)
-    ]
+    operands, roundings = [], []
+    for part in parts:
+        for atom in part.operands if isinstance(part, _Found) else [getattr(part, "atom", part)]:
+            operands.append(atom)
+            roundings.append(getattr(part, "roundings", ()))
+    replacements = []
+    for last in with_rounding(eqn, graph):
+        own = function, options._replace(dtype=last.outvars[0].aval.dtype), tuple(roundings)
+        replacements.append(Replacement(last, _rounded_first, own, operands))
     gathers = [gather for part in found for gather in part.gathers]
     return Rewrite(pattern, "gather_reduce", _REASON, replacements, gathers)
 
 
 def into_segments(eqn: Equation, graph: Graph) -> Rewrite | None:
     """``zeros.at[targets].add(weights * rows)``"""
-    (base, indices, updates), access = eqn.invars, Access.of(eqn)
+    (base, indices, updates), access = eqn.invars, Access.of(eqn, graph)
     if not (_can_fuse(updates.aval) and access.takes_rows and graph.constant(base) == 0):
         return None
     if left_alone(eqn, graph):
@@ -142,6 +156,8 @@ def contraction(eqn: Equation, graph: Graph) -> Rewrite | None:
     """The same two sums as an einsum, in which one operand has every axis."""
     contracted, batch = eqn.params["dimension_numbers"]
     if not all(_can_fuse(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
+        return None
+    if rounds_operands(eqn):
         return None
     for large, small in (0, 1), (1, 0):
         shared = dict(zip(*((*contracted[k], *batch[k]) for k in (small, large))))
