@@ -9,6 +9,7 @@ from jax import lax
 from jaxops import accelerate
 from jaxops._accelerate.graph import Graph, Scope
 from jaxops._accelerate.patterns.promises import order_of
+from targets import jaxops_equations
 
 PROMISES = {"indices_are_sorted": True, "unique_indices": True}
 
@@ -39,6 +40,27 @@ def test_false_promises(deterministic, rng):
     np.testing.assert_array_equal(pull_back(x)[0], sums_of(x[ids], j))
     gradient = jax.grad(accelerate(squares, deterministic=deterministic))(x, j)
     np.testing.assert_array_equal(gradient, sums_of(x[j], j))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i, promises: x.at[i].get(**promises),
+        lambda x, i, promises: x.at[i].add(x, **promises),
+        lambda x, i, promises: x.at[i].max(x, **promises),
+        lambda x, i, promises: jax.ops.segment_sum(x.at[i].get(**promises), i, 4, **promises),
+    ],
+    ids=["gather", "sum", "maximum", "fused"],
+)
+def test_no_back_end_hears_of_a_promise(function):
+    """A back end may not use it, and then no value would show that it was passed on."""
+
+    def parameters(promises):
+        wrapped = accelerate(lambda x, i: function(x, i, promises), deterministic=True)
+        jaxpr = jax.make_jaxpr(wrapped)(jnp.ones((4, 3)), np.arange(4)).jaxpr
+        return [eqn.params for eqn in jaxops_equations(jaxpr)]
+
+    assert parameters(PROMISES) == parameters({}) != []
 
 
 def test_sorted_ids_with_padding_at_both_ends(rng):
