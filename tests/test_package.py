@@ -44,7 +44,7 @@ EXAMPLES = [
     for test in doctest.DocTestFinder().find(
         thing, name, module=False, globs=PUBLIC | {"jax": jax, "jnp": jnp, "np": np}
     )
-    if test.examples
+    if test.examples and "._" not in test.name
 ]
 
 

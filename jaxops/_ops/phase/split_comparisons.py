@@ -92,7 +92,7 @@ def _sign_of_sum(digits: Sequence[_Digits]) -> Array:
     for end in range(1, len(digits)):  # An insertion sort by exponent, for each element.
         for i in range(end, 0, -1):
             a, b = digits[i - 1 : i + 1]
-            in_order = functools.partial(jnp.where, a.exponent <= b.exponent)
+            in_order: Any = functools.partial(jnp.where, a.exponent <= b.exponent)
             digits[i - 1 : i + 1] = _Digits(*map(in_order, a, b)), _Digits(*map(in_order, b, a))
     # The sum so far is `total` plus a fraction in [0, 1), at the exponent of the latest digit.
     total, has_fraction = digits[0].value, jnp.bool_(False)
@@ -122,4 +122,4 @@ def order(op: str, left: Sequence[Any], right: Sequence[Any]) -> Array:
     """A float32 that compares with 0 as the exact sum of `left` does with that of `right`."""
     sides = [[_exactly(op, "an operand", x) for x in side] for side in (left, right)]
     leaves, tree = jax.tree.flatten(sides)
-    return _order(*tree.unflatten(align_ranks(op, list(map(jnp.asarray, leaves)))))
+    return _order(*jax.tree.unflatten(tree, align_ranks(op, list(map(jnp.asarray, leaves)))))

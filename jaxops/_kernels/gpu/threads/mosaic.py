@@ -170,9 +170,9 @@ def run(program: Program, types: Sequence[jax.ShapeDtypeStruct], *operands: Arra
         out_type=tuple(types[len(operands) :]),
         scratch_types=[plgpu.SMEM(x.shape, x.dtype) for x in program.shared],
         grid=(program.blocks,),
-        grid_names=(_Axis.BLOCK,),
+        grid_names=(_Axis.BLOCK,),  # type: ignore[arg-type]
         num_threads=program.threads // LANES,
-        thread_name=_Axis.WARPGROUP,
+        thread_name=_Axis.WARPGROUP,  # type: ignore[arg-type]
         kernel_name=program.name,
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
