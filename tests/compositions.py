@@ -4,9 +4,12 @@ A `Program` is built once and applied twice: to the op, and to its plain line. A
 stack it is a function from arrays to a list of arrays, so any transformation fits on any other.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
+import os
+import re
 from collections.abc import Callable
 
 import jax
@@ -14,7 +17,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from cases import Vary, draw, widen
+import neighbours
+from cases import Vary, assert_close, draw, widen
+
+FACTOR = int(os.environ.get("JAXOPS_STACKS", "1"))
+SEED = int(os.environ.get("JAXOPS_SEED", "0"))
+
+ROUTES = {"auto": ("cpu", "cuda"), "xla": ("cpu", "cuda"), "pallas": ("cpu", "cuda")}
+"""Each value of `implementation`, and the platforms that take it."""
+PLATFORM = "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
+ROUTES_HERE = [route for route, platforms in ROUTES.items() if PLATFORM in platforms]
 
 SHAPES = [(), (), (1,), (2,), (3,), (2, 3), (3, 1), (2, 2), (2, 1, 3)]
 MOST_RESULTS = 3
@@ -112,9 +124,9 @@ def _draw_form(rng, x, vary, dtype):
     return form
 
 
-def draw_call(rng, case, constant_share=0.15):
+def draw_call(rng, case, constant_share=0.15, shapes=SHAPES):
     """The bare op, with operands in forms that its row allows. Some may be constants."""
-    shape = pick(rng, SHAPES)
+    shape = pick(rng, shapes)
     operands = case.variations(case.operands(rng, shape))
     dtypes = [_draw_dtype(rng, x, vary) for x, vary in operands]
     if case.one_dtype:
@@ -313,6 +325,31 @@ def _custom_vjp(function):
     return custom
 
 
+def _neighbours(level):
+    """Each argument comes from an op that moves data, and each result goes to one."""
+    rng = level.rng
+    before = [neighbours.before(rng, x) for x in level.args]
+    after = [neighbours.after(rng, y) for y in level.results()]
+
+    def draw_args(rng):
+        inputs = [each.inputs(x) for each, x in zip(before, level.inner.draw(rng), strict=True)]
+        return jax.tree.leaves([inputs, [each.inputs() for each in after]])
+
+    counts = [len(each.inputs(x)) for each, x in zip(before, level.args)]
+    counts += [len(each.inputs()) for each in after]
+
+    def transform(function):
+        def transformed(*args):
+            inputs = (args[end - count : end] for count, end in zip(counts, np.cumsum(counts)))
+            results = function(*[each.apply(*next(inputs)) for each in before])
+            return [each.apply(y, *next(inputs)) for each, y in zip(after, results, strict=True)]
+
+        return transformed
+
+    words = [[each.description for each in side] for side in (before, after)]
+    return transform, draw_args, "arguments from {}, results to {}".format(*words)
+
+
 TRANSFORMATIONS = {
     "vmap": _vmap,
     "grad": _grad,
@@ -327,18 +364,19 @@ TRANSFORMATIONS = {
     "scan": _scan,
     "cond": _cond,
     "custom_vjp": functools.partial(_wrapper, _custom_vjp),
+    "neighbours": _neighbours,
 }
 
 
-def transformed(rng, inner, name, plain, chosen=None):
+def transformed(rng, inner, name, plain, chosen=None, kept=None):
     """`inner` under one more transformation, in the `chosen` arguments or in some at random.
 
-    Only the last few results are kept. That bounds the cost, and gives the next level some
-    cotangents that are symbolic zeros.
+    Only the last `kept` results are kept, by default a few. That bounds the cost, and gives the
+    next level some cotangents that are symbolic zeros.
     """
     level = _Level(rng, inner, plain, inner.draw(rng), chosen)
     transform, draw_args, choices = TRANSFORMATIONS[name](level)
-    kept = MOST_RESULTS if chosen else pick(rng, [1, 2, MOST_RESULTS, MOST_RESULTS])
+    kept = kept or (MOST_RESULTS if chosen else pick(rng, [1, 2, MOST_RESULTS, MOST_RESULTS]))
 
     def around(op):
         function = transform(inner.around(op))
@@ -349,3 +387,62 @@ def transformed(rng, inner, name, plain, chosen=None):
 
 def size_of(arrays):
     return sum(math.prod(np.shape(x)) for x in arrays)
+
+
+# The comparison.
+
+
+def types(results):
+    return [(x.dtype, x.shape) for x in results]
+
+
+def as_float64(x):
+    return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), "f8")) if is_inexact(x) else x
+
+
+def precision(case, program, plain):
+    """The relative spacing of the narrowest float in the operands or in the plain line."""
+    text = f"{program.steps[0]} {plain.jaxpr}"
+    for pattern, dtype in (
+        ("bf(loat)?16", jnp.bfloat16),
+        ("f(loat)?16", "f2"),
+        ("f(loat)?32|c(omplex)?64", "f4"),
+    ):
+        if re.search(rf"\b({pattern})\[", text):
+            return float(jnp.finfo(dtype).eps)
+    return float(np.finfo("f4").eps) if case.float32_derivatives else case.float64_tolerance
+
+
+def checked_against_plain(rng, case, program, args, plain, actual, margin=4):
+    """Compares the op's results with the plain line's in float64, and returns those.
+
+    `plain` is the trace of the plain line. The error may be `margin` times that of rounding.
+    """
+    assert types(actual) == types(plain.out_info)
+    epsilon = precision(case, program, plain)
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        exact = jax.jit(
+            program.around(lambda *xs: case.plain(*map(as_float64, xs))),
+            compiler_options={"xla_backend_optimization_level": 0},
+        )  # It compiles sooner.
+        expected = jax.device_get(exact(*map(widen, args)))
+        # Terms may cancel. How far rounding can then move a result shows when the arguments move.
+        moved = [exact(*(nudged(rng, widen(x), epsilon) for x in args)) for _ in range(4)]
+    for a, e, *others in zip(actual, expected, *jax.device_get(moved), strict=True):
+        spread = max(np.max(np.abs(other - e), initial=0) for other in others)
+        assert_close(a, e, margin * (epsilon + spread / np.max(np.abs(e), initial=1)))
+    return expected
+
+
+def nudged(rng, x, epsilon):
+    return x * (1 + epsilon * rng.choice([-1, 1], x.shape)) if is_inexact(x) else x
+
+
+@contextlib.contextmanager
+def explained(program, settings):
+    """Adds the stack to the report of a failure."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note("\n  under ".join(program.steps) + f"\nwith {settings}")
+        raise

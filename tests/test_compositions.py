@@ -4,33 +4,32 @@ For a long run, set JAXOPS_STACKS to a factor on the number of stacks. JAXOPS_SE
 """
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import itertools
-import os
-import re
 import zlib
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cases import OPS, Vary, assert_close, over, widen
+from cases import OPS, Vary, over
 from compositions import (
+    FACTOR,
+    ROUTES_HERE,
+    SEED,
     TRANSFORMATIONS,
+    checked_against_plain,
     draw_call,
+    explained,
     inexact_positions,
-    is_inexact,
     pick,
     size_of,
     transformed,
+    types,
 )
 from targets import jaxops_equations
 
-FACTOR = int(os.environ.get("JAXOPS_STACKS", "1"))
-SEED = int(os.environ.get("JAXOPS_SEED", "0"))
 BY_TYPE, BY_VALUE = 30 * FACTOR, 4 * FACTOR
 ATTEMPTS = 400
 """How many draws may go by without a comparison before a row fails."""
@@ -77,10 +76,6 @@ def lowered(ours, plain):
         raise
 
 
-def types(results):
-    return [(x.dtype, x.shape) for x in results]
-
-
 def traced(case, program, args, plain):
     """Our stack's trace, whose types must be those of the plain line's."""
     ours = jax.jit(program.around(case)).trace(*args)
@@ -104,66 +99,20 @@ def compare_types(seen, rng, case, program, args, plain):
         seen |= forms
 
 
-def as_float64(x):
-    return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), "f8")) if is_inexact(x) else x
-
-
-def precision(case, program, plain):
-    """The relative spacing of the narrowest float in the operands or in the plain line."""
-    text = f"{program.steps[0]} {plain.jaxpr}"
-    for pattern, dtype in (
-        ("bf(loat)?16", jnp.bfloat16),
-        ("f(loat)?16", "f2"),
-        ("f(loat)?32|c(omplex)?64", "f4"),
-    ):
-        if re.search(rf"\b({pattern})\[", text):
-            return float(jnp.finfo(dtype).eps)
-    return float(np.finfo("f4").eps) if case.float32_derivatives else case.float64_tolerance
-
-
 def compare_values(rng, case, program, args, plain):
-    """The plain line runs in float64, so the difference is the op's own error."""
     if size_of([*args, *plain.out_info]) > 3000:
         raise Redraw("too large to run")
     ours = lowered(traced(case, program, args, plain), plain)
     eager = rng.random() < 0.15
     actual = (program.around(case) if eager else ours.compile())(*args)
-    assert types(actual) == types(plain.out_info)
-
-    epsilon = precision(case, program, plain)
-    with jax.enable_x64(True):
-        exact = jax.jit(
-            program.around(lambda *xs: case.plain(*map(as_float64, xs))),
-            compiler_options={"xla_backend_optimization_level": 0},
-        )  # It compiles sooner.
-        expected = exact(*map(widen, args))
-        # Terms may cancel. How far rounding can then move a result shows when the arguments move.
-        moved = [exact(*(nudged(rng, widen(x), epsilon) for x in args)) for _ in range(4)]
-    for a, e, *others in zip(actual, *map(jax.device_get, (expected, *moved)), strict=True):
-        spread = max(np.max(np.abs(other - e), initial=0) for other in others)
-        assert_close(a, e, 4 * epsilon + 4 * spread / np.max(np.abs(e), initial=1))
-    if not any(map(np.any, jax.device_get(expected))):
+    if not any(map(np.any, checked_against_plain(rng, case, program, args, plain, actual))):
         raise Redraw("the result is all zeros")
-
-
-def nudged(rng, x, epsilon):
-    return x * (1 + epsilon * rng.choice([-1, 1], x.shape)) if is_inexact(x) else x
-
-
-@contextlib.contextmanager
-def explained(program, settings):
-    """Adds the stack to the report of a failure."""
-    try:
-        yield
-    except Exception as error:
-        error.add_note("\n  under ".join(program.steps) + f"\nwith {settings}")
-        raise
 
 
 def compare_stacks(case, compare, count):
     """Compares `count` stacks or more, until they include every transformation and every route."""
     missing = set(TRANSFORMATIONS)
-    missing_routes = {"auto", "pallas"} if case.route else set()
+    missing_routes = set(ROUTES_HERE) - {"xla"} if case.route else set()
     compared, tries, redrawn = 0, 0, collections.Counter()
     for number in itertools.count():
         if compared >= count and not missing and not missing_routes:
@@ -176,7 +125,8 @@ def compare_stacks(case, compare, count):
         seed = [SEED, zlib.crc32(case.name.encode()), count, number]
         rng = np.random.default_rng(seed)
         names = draw_names(rng, missing, tries)
-        route = case.route and pick(rng, sorted(missing_routes) or [*["auto", "xla"] * 3, "pallas"])
+        routes = sorted(missing_routes) or [*["auto", "xla"] * 2, *ROUTES_HERE]
+        route = case.route and pick(rng, routes)
         x64 = bool(rng.random() < 0.15)
         tries += 1
         try:
