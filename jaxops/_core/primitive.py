@@ -23,12 +23,12 @@ class Route(TypedDict):
     """The parameters of an indexing primitive that its derivatives pass on unchanged.
 
     Attributes:
-        deterministic, implementation: as the user gave them.
+        deterministic, implementation: as the user gave them. `accelerate` may leave the order open.
         op: the function that the user called.
         alone: whether the call has no neighbours to fuse with.
     """
 
-    deterministic: bool
+    deterministic: bool | None
     implementation: str
     op: NotRequired[str]
     alone: NotRequired[bool]

@@ -32,6 +32,7 @@ def choose(problem: Problem, target: Target, implementation: str) -> Method:
     """The method for an `implementation`. Unless that is "xla", kernels must be able to serve."""
     if 0 in (*problem.edges, *problem.row, problem.resolve.size, *(problem.source or ())):
         return products.NoProducts() if problem.reduction == DOT else in_lax.Empty()
+    problem = _with_an_order(problem, target)
     if implementation == "auto":
         wins = {"cpu": _cpu_wins, "cuda": _gpu_wins}.get(target.platform)
         kernel = "llvm" if target.platform == "cpu" else "pallas"
@@ -49,11 +50,28 @@ def choose(problem: Problem, target: Target, implementation: str) -> Method:
 def splits_well(problem: Problem, target: Target) -> bool:
     """Whether the method in lax ops is the plain JAX line, which the compiler splits well."""
     _, _, size, count, _ = problem.extents
-    is_free = _uses_atomics(target) and not problem.deterministic
+    is_free = _uses_atomics(target) and not _with_an_order(problem, target).deterministic
     if problem.source is None:
         return is_free or problem.unique or 1 in (count, size) or not _is_inexact(problem)
     blocks = _blocks(problem, target)
     return is_free and blocks.columns == blocks.width
+
+
+def _with_an_order(problem: Problem, target: Target) -> Problem:
+    """Settles the order of a sum that may take either.
+
+    In real programs, padding and hubs make atomics wait for each other, and many sums share one
+    sort. So the order is fixed unless the sum is small, or spreads narrow rows thinly. Without
+    atomics it costs nothing.
+    """
+    if problem.deterministic is not None:
+        return problem
+    batch, _, size, count, width = problem.extents
+    is_fixed = not _uses_atomics(target)
+    if target.platform == "cuda" and problem.extents.is_static and not target.obstacle:
+        is_large = batch * count >= 2**17 or problem.elements >= 2**23
+        is_fixed = is_large and (width > _NARROW or count >= 8 * size)
+    return dataclasses.replace(problem, deterministic=is_fixed)
 
 
 def _is_inexact(problem: Problem) -> bool:

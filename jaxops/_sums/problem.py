@@ -70,7 +70,8 @@ class Problem:
         weights: the dtype of the weights, if there are any.
         head_dims: how many axes of a row the weights have.
         has_base: whether the sums are added to a table.
-        deterministic: whether the caller needs a fixed order and no drift.
+        deterministic: whether the caller needs a fixed order and no drift. None is for a sum in a
+            larger program, which may take either order.
         grouped: the promise that the edges into one row are neighbours.
         unique: the promise that no two edges have one target.
         bags: whether each member of the batch is one group of edges, with one target.
@@ -88,7 +89,7 @@ class Problem:
     weights: np.dtype | None = None
     head_dims: int = 0
     has_base: bool = False
-    deterministic: bool = True
+    deterministic: bool | None = True
     grouped: bool = False
     unique: bool = False
     bags: bool = False

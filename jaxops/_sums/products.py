@@ -33,7 +33,9 @@ def shape_of(operands: Operands, head_dims: int) -> tuple:
     return (*edges, *x.shape[rank:][:head_dims])
 
 
-def problem_of(operands: Operands, head_dims: int, dtype: np.dtype, deterministic: bool) -> Problem:
+def problem_of(
+    operands: Operands, head_dims: int, dtype: np.dtype, deterministic: bool | None
+) -> Problem:
     x, y, rank = operands.x, operands.y, operands.sources.ndim
     return Problem(
         DOT,

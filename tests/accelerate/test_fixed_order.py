@@ -208,7 +208,7 @@ def test_a_fused_sum_gets_the_option(function, deterministic):
     for form in wrapped, gradient(wrapped):
         equations = used_equations(form, table)
         sums = [eqn for eqn in equations if eqn.primitive.name in ("gather_sum", "gather_dot")]
-        assert {eqn.params["deterministic"] for eqn in sums} == {deterministic}
+        assert {eqn.params["deterministic"] for eqn in sums} == {deterministic or None}
 
 
 def test_a_false_promise_of_unique_indices_leaves_no_atomics():

@@ -73,6 +73,18 @@ TABLE = {
         "Scatter",
         "StagedSums",
     ),
+    "either order, many to a row": (
+        segments(M, 3, 2**15, deterministic=None),
+        *("CpuTables", "IntegerSums(common scale)", "StagedSums"),
+    ),
+    "either order, thinly spread": (
+        segments(M, 1, M, deterministic=None),
+        *("CpuTables", "Scatter", "StagedSums"),
+    ),
+    "either order, small": (
+        messages(34000, 64, 4000, deterministic=None),
+        *("CpuRuns", "Gathered(Scatter)", "Gathered(StagedSums)"),
+    ),
     "integers": (segments(M, 1, 10**5, "int32"), "CpuTables", "Scatter", "Scatter"),
     "a small maximum": (segments(999, 8, 99, reduction="max"), "CpuTables", "Scatter", "Scatter"),
     "in place": (

@@ -33,7 +33,11 @@ def is_below(size: Any, limit: Any) -> bool:
 
 def shared_params(deterministic: bool, alone: bool = False) -> dict[str, Any]:
     """The parameters that every indexing primitive gets."""
-    params = {"deterministic": deterministic, "implementation": "auto", "out_sharding": None}
+    params = {
+        "deterministic": deterministic or None,
+        "implementation": "auto",
+        "out_sharding": None,
+    }
     return params | ({"alone": True} if alone else {})
 
 

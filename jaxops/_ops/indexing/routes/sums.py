@@ -36,7 +36,7 @@ def describe_scatter(
     batch_dims: int,
     size: Any,
     mode: str,
-    deterministic: bool,
+    deterministic: bool | None,
     reduction: str = "sum",
     dtype: np.dtype | None = None,
     wrap_negative_indices: bool = True,
@@ -79,7 +79,7 @@ def describe_edges(
     dims: EdgeDims,
     table: tuple,
     dtype: np.dtype,
-    deterministic: bool,
+    deterministic: bool | None,
     **_: Any,
 ) -> Described:
     """A call of gather_sum or gather_max."""
@@ -90,7 +90,12 @@ def describe_edges(
 
 
 def describe_products(
-    *arrays: Array, dims: EdgeDims, head_dims: int, dtype: np.dtype, deterministic: bool, **_: Any
+    *arrays: Array,
+    dims: EdgeDims,
+    head_dims: int,
+    dtype: np.dtype,
+    deterministic: bool | None,
+    **_: Any,
 ) -> Described:
     """A call of gather_dot."""
     operands = dims.named(arrays)
