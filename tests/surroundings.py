@@ -102,8 +102,6 @@ class Surroundings:
     def draw(cls, rng):
         while True:
             settings = tuple(name for name in SETTINGS if rng.random() < 0.2)
-            # The error checks still reach the rules of some derivatives, and break them.
-            settings = tuple(name for name in settings if "error_checking" not in name)
             mesh = [None, None, "Auto", "Explicit", "Manual"][rng.integers(5)]
             drawn = cls(settings, mesh, [None, None, "op", "program"][rng.integers(4)])
             words = " ".join(settings) + " mesh" * bool(mesh)

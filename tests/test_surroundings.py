@@ -16,7 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from cases import OPS, Vary, assert_close, draw
+from cases import OPS, Vary, assert_close, draw, problem, value_and_vjp
 from cases.indexing import ROWS_OF_X, SEGMENTS, apart, padded
 from cases.row import indices
 from compositions import (
@@ -230,3 +230,15 @@ def test_sums_by_shard_on_a_mesh_with_the_names_of_our_own_meshes(manual):
     data, ids = DATA[:64], IDS[:64]
     result = jax.jit(function)(*jax.device_put((data, ids), NamedSharding(mesh, P(names))))
     assert_close(result, np.stack([data[ids == segment].sum(0) for segment in range(3)]))
+
+
+@pytest.mark.parametrize("name", ["phasor", "segment_max", "gather_reduce_mean"])
+def test_a_gradient_under_the_error_checks_of_jax_numpy(name, rng):
+    args, expected = problem(BY_NAME[name], rng, (2,))
+    with (
+        updated("jax_error_checking_behavior_nan", "raise"),
+        updated("jax_error_checking_behavior_divide", "raise"),
+        updated("jax_error_checking_behavior_oob", "raise"),
+    ):
+        result = jax.jit(value_and_vjp(BY_NAME[name]))(*args)
+    assert_close(result, expected)

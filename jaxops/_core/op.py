@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
 from jaxops._core.lowering import check_implementation
+from jaxops._core.settings import unchecked
 
 Implementation = Literal["auto", "xla", "pallas", "llvm"]
 Arguments = ParamSpec("Arguments")
@@ -68,7 +69,7 @@ def jitted(function: Callable[..., Any]) -> Any:
         # With jit disabled, nothing else turns scalars into arrays.
         return function(request, *jax.tree.map(jnp.asarray, operands))
 
-    return jax.jit(on_arrays, static_argnums=0, inline=True)
+    return jax.jit(unchecked(on_arrays), static_argnums=0, inline=True)
 
 
 def _as_given(arguments: Mapping[str, Any], operands: tuple, planned: tuple) -> tuple:

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxops._core.lowering import Routes, check_implementation, lower
+from jaxops._core.settings import unchecked
 from jaxops._core.target import PLATFORMS
 
 Rule = Callable[..., Any]
@@ -89,13 +90,15 @@ def define(
     ROUTES[primitive] = routes
     primitive.multiple_results = multiple_results
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
-    primitive.def_abstract_eval(functools.partial(_result, result, routes.op))
-    ad.primitive_jvps[primitive] = functools.partial(jvp, primitive)
+    primitive.def_abstract_eval(functools.partial(_result, unchecked(result), routes.op))
+    ad.primitive_jvps[primitive] = functools.partial(unchecked(jvp), primitive)
     if transpose is not None:
-        ad.primitive_transposes[primitive] = transpose
-    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, batch, primitive)
+        ad.primitive_transposes[primitive] = unchecked(transpose)
+    batching.fancy_primitive_batchers[primitive] = functools.partial(
+        _batch, unchecked(batch), primitive
+    )
     if taylor is not None:
-        jet.jet_rules[primitive] = functools.partial(taylor, primitive)
+        jet.jet_rules[primitive] = functools.partial(unchecked(taylor), primitive)
     rule = functools.partial(lower, routes)
     mlir.register_lowering(primitive, functools.partial(rule, "other"))
     for platform in PLATFORMS:

@@ -6,6 +6,7 @@ result.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -46,6 +47,20 @@ def tracing_settings(target: Target) -> Iterator[None]:
         _outside_compile_time_eval(),
     ):
         yield
+
+
+def unchecked(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` without the error checks of `jax.numpy`, for an op's rules and its inner steps.
+
+    A check of a tangent cannot be transposed, and an op may use a NaN or a bad index on purpose.
+    """
+
+    @functools.wraps(function)
+    def shielded(*args: Any, **kwargs: Any) -> Any:
+        with _GLOBAL_VALUES.held():
+            return function(*args, **kwargs)
+
+    return shielded
 
 
 def _in_new_thread(function: Callable[[], Any]) -> Any:
