@@ -23,7 +23,12 @@ from cases import Vary, assert_close, draw, widen
 FACTOR = int(os.environ.get("JAXOPS_STACKS", "1"))
 SEED = int(os.environ.get("JAXOPS_SEED", "0"))
 
-ROUTES = {"auto": ("cpu", "cuda"), "xla": ("cpu", "cuda"), "pallas": ("cpu", "cuda")}
+ROUTES = {
+    "auto": ("cpu", "cuda"),
+    "xla": ("cpu", "cuda"),
+    "pallas": ("cpu", "cuda"),
+    "llvm": ("cpu",),
+}
 """Each value of `implementation`, and the platforms that take it."""
 PLATFORM = "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
 ROUTES_HERE = [route for route, platforms in ROUTES.items() if PLATFORM in platforms]

@@ -30,7 +30,8 @@ def test_our_own_ops_stay(name, deterministic):
 
 
 def orders(function):
-    return {eqn.params.get("deterministic") for eqn in used_equations(function, X)} - {None}
+    params = (eqn.params for eqn in used_equations(function, X))
+    return {bool(own["deterministic"]) for own in params if "deterministic" in own}
 
 
 @pytest.mark.parametrize(

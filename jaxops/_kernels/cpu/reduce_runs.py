@@ -221,11 +221,11 @@ class _Reducer:
 
             return end, branch(is_long, with_totals, lambda: part)
 
-        empty = np.full(8, self.reader.identity[0])
-        when(
-            is_long,
-            lambda: each(0, padded, lambda at: [x.store(at, empty) for x in (totals, parts)], 8),
-        )
+        def clear(at: Any) -> None:
+            for buffer in totals, parts:
+                buffer.store(at, np.full(8, self.reader.identity[0]))
+
+        when(is_long, lambda: each(0, padded, clear, 8))
         return repeat(lambda state: state[0] < stop, step, (first, self.reader.identity))[1]
 
     def reduce_span(self, task: Any) -> None:
