@@ -78,7 +78,7 @@ SETTINGS = {
 """What makes the context manager of each setting that tracing, lowering or compiling reads."""
 
 _CONFLICTS = [
-    ("transfer_guard", "compile_time|constant_folding|error_checking"),
+    ("transfer_guard", "compile_time|constant_folding|error_checking|debug_nans"),
     ("error_checking", "mesh"),
 ]
 """Pairs of patterns, under which together plain JAX fails too."""

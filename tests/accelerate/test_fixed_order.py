@@ -54,6 +54,7 @@ def gradient(function):
     ],
     ids=["BCOO", "COO", "CSR", "sum", "overwrite", "inside custom_vmap"],
 )
+@pytest.mark.filterwarnings("ignore:coo_matvec GPU lowering")
 def test_a_scatter_that_appears_only_in_lowering_raises(function):
     with pytest.raises(ValueError, match=REFUSAL):
         ordered(function)(X)

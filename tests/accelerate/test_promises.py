@@ -25,13 +25,15 @@ def sums_of(rows, ids):
 def test_false_promises(deterministic, rng):
     x = rng.integers(0, 3, (100, 16)).astype("f4")
     j, ids = rng.integers(0, 100, (2, 20000))
+    # By default an op with unique indices stays XLA's, which on a GPU believes the promise.
+    promises = PROMISES | {"unique_indices": deterministic}
 
     def function(x, j, ids):
-        rows = x.at[j].get(**PROMISES)
+        rows = x.at[j].get(**promises)
         return jax.ops.segment_sum(rows, ids, 100, indices_are_sorted=True)
 
     def squares(x, j):
-        return (x.at[j].get(**PROMISES) ** 2).sum() / 2
+        return (x.at[j].get(**promises) ** 2).sum() / 2
 
     value, pull_back = jax.vjp(
         lambda x: accelerate(function, deterministic=deterministic)(x, j, ids), x
