@@ -389,8 +389,16 @@ def _on_cpu(problem: Problem) -> Method:
         return CpuTables(partial_tables.Shares(parts, tables))
     span = max(256, 2 ** (outer * edges // tasks - 1).bit_length())
     shares = reduce_runs.Shares(tasks, span)
-    if problem.bags:
-        return CpuRuns(None, shares)
+    return CpuRuns(None if problem.bags else _sort_on_cpu(problem), shares)
+
+
+def _sort_on_cpu(problem: Problem) -> Sort:
+    """A pass takes some 3 ns for each edge, and threads that share it wait for each other twice."""
+    batch, _, size, count, _ = problem.extents
+    edges, bits = batch * count, (batch * size).bit_length()
+    if edges <= 2**17 and bits <= min(16, edges.bit_length() + 1):
+        return Sort(chunks=1, bits=bits)
     # Edges that are in order are only looked at, which is too quick to be worth many threads.
-    chunks = min(math.ceil(edges / (2**18 if problem.grouped else 2**14)), 64)
-    return CpuRuns(Sort(chunks, min(11, max(4, (edges // chunks).bit_length() - 2))), shares)
+    chunks = min(math.ceil(edges / (2**17 if problem.grouped else 2**14)), 64)
+    # Threads would share cache lines if a chunk had few edges for each digit.
+    return Sort(chunks, min(11, max(8, (edges // chunks).bit_length() - 6)))

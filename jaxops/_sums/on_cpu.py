@@ -35,16 +35,18 @@ class CpuRuns(Method):
 
     def run(self, target: Target, problem: Problem, operands: Operands) -> list[Array]:
         batch, _, size, _, _ = problem.extents
-        targets, order = operands.targets, None
+        targets, order, resolve = operands.targets, None, Resolver(batch * size)
         if self.sort is None:
             operands = operands._replace(sources=jnp.where(targets == 0, operands.sources, -1))
+        elif batch == 1:
+            indices, resolve = problem.resolve.for_kernel(problem.listed(targets).reshape(-1))
+            order = self.sort(target, indices, resolve)
         else:
-            targets = targets if problem.resolve == Resolver(size) else problem.resolve(targets)
-            rows = problem.flat_rows(targets, problem.shape[: len(problem.edges)])
-            order = self.sort(target, rows, batch * size)
+            rows = problem.flat_rows(problem.resolve(targets), problem.shape[: len(problem.edges)])
+            order = self.sort(target, rows, resolve)
         terms, result = problem.flat_terms(operands), _result(problem, operands)
         table = reduce_runs.reduce_runs(
-            target, self.shares, problem.reduction, terms, order, result
+            target, self.shares, problem.reduction, terms, order, resolve, result
         )
         return [problem.restored(table, OUTER)]
 

@@ -41,6 +41,7 @@ from jaxops._kernels.cpu.tasks.program import (
 )
 from jaxops._kernels.terms import Terms
 from jaxops._math.dtypes import working_dtype
+from jaxops._math.indexing import Resolver
 from jaxops._math.reductions import REDUCTIONS
 
 _CHUNK = 64
@@ -87,8 +88,8 @@ class _Bags:
 class _Sorted:
     """Runs that a sort has found. A place in the list is `at`, and the list begins at `start`."""
 
-    def __init__(self, order: Order, size: int) -> None:
-        self.order, self.size = order, size
+    def __init__(self, order: Order, resolve: Resolver) -> None:
+        self.order, self.resolve, self.size = order, resolve, resolve.size
         self.length = self.longest = order.given.size
         start = load_offset(order.start, 0)
         self.is_moved, self.start = start < 0, lax.max(start, 0)
@@ -97,7 +98,7 @@ class _Sorted:
     def row(self, at: Any) -> Any:
         """The row at a place. It is `size` for a dropped entry, and at the end of the list."""
         return branch(
-            at < self.length, lambda: load_rows(self.rows, self.size, at), lambda: self.size
+            at < self.length, lambda: load_rows(self.rows, self.resolve, at), lambda: self.size
         )
 
     def entry(self, at: Any) -> Any:
@@ -105,8 +106,10 @@ class _Sorted:
 
     def _bisect(self, is_before: Callable[[Array, Array], Array]) -> Array:
         """The first place where ``is_before(at, row)`` does not hold."""
-        rows, size = self.rows, self.size
-        return bisect(self.start, self.length, lambda at: is_before(at, load_rows(rows, size, at)))
+        rows, resolve = self.rows, self.resolve
+        return bisect(
+            self.start, self.length, lambda at: is_before(at, load_rows(rows, resolve, at))
+        )
 
     def first_row(self, part: Any, parts: int, writes_all: bool) -> Any:
         """Where one of several equal parts of the work begins. A row costs as much as an entry."""
@@ -123,7 +126,7 @@ class _Sorted:
 
     def end_of(self, row: Array, first: Array) -> Any:
         def count(at: Array, lanes: int) -> tuple:
-            is_own = self.rows.load(at, lanes) == row.astype(self.rows.dtype)
+            is_own = load_rows(self.rows, self.resolve, at, lanes) == row.astype(self.rows.dtype)
             found = is_own.sum(dtype=np.int32).astype(np.int64)
             return at + found, (found == lanes) & (at + lanes < self.length)
 
@@ -282,15 +285,15 @@ def _kernel(
     processor: Processor,
     shares: Shares,
     reduction: str,
+    resolve: Resolver,
     in_place: bool,
     operands: tuple[Terms, Order | None],
     result: Buffer,
     spans: Buffer | None = None,
 ) -> list[Phase]:
     terms, order = operands
-    slices, _, width = terms.table.shape
-    size = result.size // (slices * width)
-    runs = _Sorted(order, size) if order else _Bags(terms.sources.size, size)
+    slices = terms.table.shape[0]
+    runs = _Sorted(order, resolve) if order else _Bags(terms.sources.size, resolve.size)
     reducer = _Reducer(Reader(processor, reduction, terms, result.dtype), runs, shares.span, spans)
     # A task takes a part of one outer slice, or several whole slices.
     parts, together = math.ceil(shares.tasks / slices), math.ceil(slices / shares.tasks)
@@ -308,7 +311,13 @@ def _kernel(
 
 
 def reduce_runs(
-    target: Target, shares: Shares, reduction: str, terms: Terms, order: Order | None, result: Any
+    target: Target,
+    shares: Shares,
+    reduction: str,
+    terms: Terms,
+    order: Order | None,
+    resolve: Resolver,
+    result: Any,
 ) -> Array:
     """The table of the ``(outer, size, width)`` results, in the shape of `result`.
 
@@ -316,11 +325,10 @@ def reduce_runs(
     one length.
     """
     outer, _, width = terms.table.shape
-    size = result.size // (outer * width)
     length = (order.given if order else terms.sources).size
     results = [result]
-    if (length if order else length // size) >= 2 * shares.span:
+    if (length if order else length // resolve.size) >= 2 * shares.span:
         shape = outer, length // shares.span, width
         results.append(jax.ShapeDtypeStruct(shape, working_dtype(result.dtype)))
     in_place = not isinstance(result, jax.ShapeDtypeStruct)
-    return launch(target, _kernel, (terms, order), results, shares, reduction, in_place)[0]
+    return launch(target, _kernel, (terms, order), results, shares, reduction, resolve, in_place)[0]

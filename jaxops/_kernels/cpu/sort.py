@@ -19,6 +19,7 @@ from jaxops._core.target import Processor, Target
 from jaxops._kernels.cpu.rows import load_offset
 from jaxops._kernels.cpu.tasks.launch import launch
 from jaxops._kernels.cpu.tasks.program import Buffer, Phase, each, local, loop, when
+from jaxops._math.indexing import Resolver
 
 _LANES = 16
 
@@ -27,7 +28,7 @@ class Order(NamedTuple):
     """A list of entries, sorted by row. An entry whose row is outside the table comes last.
 
     Attributes:
-        given: the row of each entry.
+        given: the index of each entry.
         start: one number. If the entries were in order, it is how many dropped ones lead them, and
             the last two arrays hold nothing. Otherwise it is -1.
         rows: the rows in ascending order.
@@ -40,10 +41,16 @@ class Order(NamedTuple):
     entries: Any
 
 
-def load_rows(buffer: Buffer, size: int, at: Any, count: int | None = None) -> Array:
-    """Rows of a table, with `size` for those outside it."""
-    unsigned = np.dtype(f"u{buffer.dtype.itemsize}")
-    rows = lax.min(lax.convert_element_type(buffer.load(at, count), unsigned), unsigned.type(size))
+def load_rows(buffer: Buffer, resolve: Resolver, at: Any, count: int | None = None) -> Array:
+    """The rows of some indices, with the table's size for those that are dropped.
+
+    A row resolves to itself, so the buffer may hold either.
+    """
+    rows, unsigned = buffer.load(at, count), np.dtype(f"u{buffer.dtype.itemsize}")
+    if resolve == Resolver(resolve.size):
+        rows = lax.min(lax.convert_element_type(rows, unsigned), unsigned.type(resolve.size))
+    else:
+        rows = resolve(rows)
     return lax.convert_element_type(rows, buffer.dtype if count else np.int64)
 
 
@@ -54,19 +61,20 @@ class Sort:
     chunks: int
     bits: int
 
-    def __call__(self, target: Target, rows: Array, size: int) -> Order:
+    def __call__(self, target: Target, rows: Array, resolve: Resolver) -> Order:
+        size = resolve.size
         passes = math.ceil(size.bit_length() / self.bits)
         digit = math.ceil(size.bit_length() / passes)
         lists = [jax.ShapeDtypeStruct(rows.shape, dtype) for dtype in (rows.dtype, np.int32)]
         start, counts = (jax.ShapeDtypeStruct(x, np.int32) for x in ((1,), (self.chunks, 2**digit)))
         results = [start, counts, *lists * min(passes, 2)]
-        found = launch(target, _sort, rows, results, size, passes)
+        found = launch(target, _sort, rows, results, resolve, passes)
         return Order(rows, found[0], *found[2:4])
 
 
 def _sort(
     _: Processor,
-    size: int,
+    resolve: Resolver,
     passes: int,
     given: Buffer,
     start: Buffer,
@@ -74,6 +82,7 @@ def _sort(
     *lists: Buffer,
 ) -> list[Phase]:
     (chunks, radix), length = counts.shape, given.size
+    size = resolve.size
     share = math.ceil(length / chunks)
 
     def bounds(chunk: Any) -> tuple[Any, Any]:
@@ -83,7 +92,7 @@ def _sort(
         """Counts the entries whose row is below the one before, and adds up their places."""
 
         def step(lanes: int, at: Array, sums: list[Array]) -> list[Array]:
-            falls = load_rows(given, size, at, lanes) < load_rows(given, size, at - 1, lanes)
+            falls = load_rows(given, resolve, at, lanes) < load_rows(given, resolve, at - 1, lanes)
             places = np.arange(lanes, dtype=np.int32) + at.astype(np.int32)
             return [sums[0] + falls.astype(np.int32), sums[1] + jnp.where(falls, places, 0)]
 
@@ -102,7 +111,7 @@ def _sort(
         sums = loop(0, chunks, lambda k, sums: sums + counts.load(k * radix, 2), zeros)
         falls, place = sums[0], sums[1]
         # One fall may end the dropped entries that lead the list.
-        is_sorted = falls <= (load_rows(given, size, 0) == size).astype(np.int32)
+        is_sorted = falls <= (load_rows(given, resolve, 0) == size).astype(np.int32)
         start.store(0, jnp.where(is_sorted, place, -1))
 
     def digit_of(number: int, row: Array) -> Array:
@@ -110,14 +119,16 @@ def _sort(
 
     def count(number: int, rows: Buffer, chunk: Any) -> None:
         def step(at: Array) -> None:
-            place = chunk * radix + digit_of(number, load_rows(rows, size, at))
+            place = chunk * radix + digit_of(number, load_rows(rows, resolve, at))
             counts.store(place, counts.load(place) + 1)
 
         counts.fill(chunk * radix, chunk * radix + radix, 0)
         each(*bounds(chunk), step)
 
     def move(number: int, old: tuple, new: tuple, chunk: Any) -> None:
-        places, lanes = local(radix, np.int32, counts.faults), min(radix, _LANES)
+        # Only one chunk may have a radix that is too large for the stack.
+        places = counts if chunks == 1 else local(radix, np.int32, counts.faults)
+        lanes = min(radix, _LANES)
 
         def find_places(digit: Any, before: Array) -> Array:
             """A digit's entries follow all the lower digits, and its own from earlier chunks."""
@@ -133,7 +144,7 @@ def _sort(
             return before + ends[-1]
 
         def step(at: Array) -> None:
-            row = load_rows(old[0], size, at)
+            row = load_rows(old[0], resolve, at)
             place = load_offset(places, digit := digit_of(number, row))
             places.store(digit, place + 1)
             new[0].store(place, row)
