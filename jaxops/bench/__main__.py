@@ -31,7 +31,8 @@ from jaxops.bench import (
 from jaxops.bench.indexing import cases as indexing_cases
 from jaxops.bench.indexing import sweep
 from jaxops.bench.models import cases as model_cases
-from jaxops.bench.workload import on_cpu
+from jaxops.bench.models import step
+from jaxops.bench.workload import Workload, on_cpu
 
 CASES = (
     polar_cases.CASES
@@ -93,13 +94,29 @@ def _torch() -> Any:
     )
 
 
+def _workloads(names: Sequence[str]) -> Iterable[tuple[str, Workload]]:
+    """The cases whose libraries can be imported."""
+    for number, name in enumerate(names, 1):
+        _progress(f"[{number}/{len(names)}] {name}")
+        try:
+            work = CASES[name]()
+        except ImportError as error:
+            _show(f"{name:<42}skipped: {error}. It needs the extra jaxops[bench].")
+        else:
+            yield name, work
+
+
 def _time(names: Sequence[str], args: argparse.Namespace) -> Iterable[dict[str, Any]]:
     torch = _torch()
     _show(f"torch {torch.__version__}" if torch else "torch is not installed for this device")
     _show(report.HEADER)
-    for number, name in enumerate(names, 1):
-        _progress(f"[{number}/{len(names)}] {name}")
-        for measurement in timing.measure(name, CASES[name](), args.implementation, torch):
+    for name, work in _workloads(names):
+        if isinstance(work, step.Step):
+            model = step.measure(name, work)
+            _show(f"{report.row(model)}\n{step.footnote(model)}")
+            yield dataclasses.asdict(model)
+            continue
+        for measurement in timing.measure(name, work, args.implementation, torch):
             _show(report.row(measurement))
             yield dataclasses.asdict(measurement)
         for form, reason in measurement.torch_refusals.items():
@@ -131,9 +148,7 @@ def _estimate(names: Sequence[str], args: argparse.Namespace) -> Iterable[dict[s
     device = tpu.device(args.tpu_estimates)
     _show(f"Cycles that the compiler estimates for TPU {args.tpu_estimates}. Nothing is run.")
     _show(f"{'case':<42}{'jaxops':>12}{'JAX':>12}")
-    for number, name in enumerate(names, 1):
-        _progress(f"[{number}/{len(names)}] {name}")
-        work = CASES[name]()
+    for name, work in _workloads(names):
         specs = jax.eval_shape(lambda *xs: xs, *work.operands)
         ours = tpu.estimated_cycles(functools.partial(work.ours, "xla"), specs, device)
         forms = [tpu.estimated_cycles(form, specs, device) for form in work.jax_forms.values()]

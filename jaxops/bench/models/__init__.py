@@ -1,1 +1,4 @@
-"""Whole training steps in plain JAX, timed with and without `accelerate`."""
+"""Whole steps of models, timed with and without `accelerate`.
+
+Most are built on other libraries. Each imports its library only when its case is run.
+"""

@@ -4,14 +4,21 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 import jaxops
 from jaxops.bench.data import host
-from jaxops.bench.models import graph, language, recommender
+from jaxops.bench.models import (
+    atoms,
+    citations,
+    language,
+    molecules,
+    recommender,
+    registration,
+    regression,
+)
 from jaxops.bench.workload import Cases, Workload
 
 
@@ -19,8 +26,8 @@ def _distance(actual: Array, expected: Array) -> float:
     return float(np.linalg.norm(host(actual) - host(expected)) / np.linalg.norm(host(expected)))
 
 
-def _wrapped(step: Callable[..., Any], deterministic: bool = False) -> Callable[..., Any]:
-    return lambda _, *operands: jaxops.accelerate(step, deterministic=deterministic)(*operands)
+def _wrapped(step: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, *operands: jaxops.accelerate(step)(*operands)
 
 
 def _language(padded: bool, ported: bool = False) -> Workload:
@@ -43,33 +50,6 @@ def _language(padded: bool, ported: bool = False) -> Workload:
     )
 
 
-def _trained(loss: Callable[..., Array], make: Callable[[], tuple], fixed: bool) -> Workload:
-    """One step of gradient descent."""
-    operands = make()
-
-    def step(params: Any, *batch: Any) -> Any:
-        return jax.tree.map(
-            lambda x, slope: x - 100 * slope, params, jax.grad(loss)(params, *batch)
-        )
-
-    def error(actual: Any, expected: Any) -> float:
-        leaves = zip(*map(jax.tree.leaves, (operands[0], actual, expected)))
-        return float(np.max([_distance(a - start, b - start) for start, a, b in leaves]))
-
-    return Workload(
-        operands,
-        _wrapped(step, fixed),
-        {"as written": step},
-        {},
-        error,
-        tolerance=2e-3,  # A GPU's matrix products round their operands to 11 bits.
-        traffic=None,
-        routed=False,
-        reference="as written",
-        repeatable=fixed,
-    )
-
-
 CASES: Cases = {
     f"model/language/{tokens}/{how}": functools.partial(
         _language, tokens == "padded", how == "ported"
@@ -77,15 +57,12 @@ CASES: Cases = {
     for tokens in ("text", "padded")
     for how in ("wrapped", "ported")
 } | {
-    f"model/{name}/{order}-order": functools.partial(_trained, loss, make, order == "fixed")
-    for name, loss, make in (
-        ("graph", graph.loss, graph.operands),
-        ("recommender/zipf", recommender.loss, functools.partial(recommender.operands, "zipf")),
-        (
-            "recommender/uniform",
-            recommender.loss,
-            functools.partial(recommender.operands, "uniform"),
-        ),
-    )
-    for order in ("any", "fixed")
+    "model/jraph/convolution": citations.convolution,
+    "model/jraph/attention": citations.attention,
+    "model/jraph/molecules": molecules.schnet,
+    "model/jax-md/lennard-jones": atoms.lennard_jones,
+    "model/e3nn/potential": atoms.equivariant,
+    "model/nnx/recommender": recommender.clicks,
+    "model/numpyro/regression": regression.hierarchical,
+    "model/ndimage/registration": registration.volumes,
 }
