@@ -25,7 +25,8 @@ from jaxops._ops.indexing.primitives.slices import scatter_add_p
 
 def segment_ids_of(offsets: Array, length: Any, implementation: str) -> Array:
     """The group of each of `length` indices. Only a CPU has a kernel for this."""
-    starts = to_positions(offsets, length + 1, "clip", wrap_negative=False)
+    # This clips to `[0, length]` with selects, since `jet` has no rule for a maximum of integers.
+    starts = to_positions(jnp.where(offsets < 0, 0, offsets), length, "fill", wrap_negative=False)
     route = "auto" if implementation in ("auto", "llvm") else "xla"
     return offsets_p.bind(starts, length=length, implementation=route)
 
