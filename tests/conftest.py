@@ -41,6 +41,14 @@ def route(request):
     return request.param
 
 
+@pytest.fixture(scope="module")
+def quick_compiler():
+    """Skips LLVM's optimizations on a CPU. It is not for a module that measures rounding errors."""
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _drop_executables():
     """Each executable holds memory maps, and Linux limits how many a process has."""

@@ -9,10 +9,12 @@ import pytest
 from jax.experimental import jet
 
 import jaxops
-from cases import KERNEL_CASES, OPS, assert_close, over, value_and_vjp, widen
+from cases import DISTINCT_KERNEL_CASES, OPS, assert_close, over, value_and_vjp, widen
 from jaxops._core import lowering, op, primitive
 from jaxops._core.lowering import Kernel, Routes
 from targets import jaxops_equations
+
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
 def lowered(function, *specs, platform="cuda"):
@@ -71,6 +73,15 @@ def test_a_platform_that_has_no_kernel(define, platform, kernels):
         lowered(lambda x: double.bind(x, implementation="pallas"), X, platform=platform)
 
 
+@pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu"])
+def test_only_a_cpu_takes_llvm(define, platform):
+    double = define(cpu=kernel(), gpu=kernel(), tpu=kernel())
+    function = functools.partial(double.bind, implementation="llvm")
+    assert "stablehlo.add" in lowered(function, X, platform="cpu")
+    with pytest.raises(ValueError, match=f"twice: .*'llvm'.*for the platform '{platform}'"):
+        lowered(function, X, platform=platform)
+
+
 def test_auto_takes_a_preferred_kernel_unless_it_has_an_obstacle(define):
     free, blocked = define(gpu=kernel()), define(gpu=kernel(obstacle="the rows are too short"))
     assert "stablehlo.add" in lowered(lambda x: free.bind(x, implementation="auto"), X)
@@ -86,7 +97,7 @@ def test_a_primitive_needs_no_rule_for_jet(define):
         jet.jet(double.bind, [X], [[X]])
 
 
-@over(KERNEL_CASES)
+@over(DISTINCT_KERNEL_CASES)
 def test_a_primitive_refuses_an_unknown_implementation(case, rng):
     args = case.operands(rng, (3,))
     closed = jax.make_jaxpr(value_and_vjp(case))(jax.eval_shape(case, *args), *args)
@@ -155,14 +166,6 @@ def test_the_other_byte_order_in_other_arguments(call, width):
     args = X.astype(f"f{width}") / 7, np.array([1, -2], f"i{width}")
     native = jax.tree.leaves(call(*args))
     assert_close(call(*map(swapped, args)), list(map(widen, native)), tolerance=0)
-
-
-@over(KERNEL_CASES)
-@pytest.mark.parametrize("size", [7, 4101])
-def test_kernels_lower_while_leaks_are_checked(case, size, rng):
-    args = case.operands(rng, (size,))
-    with jax.checking_leaks():
-        assert "@mosaic_gpu" in lowered(value_and_vjp(case), jax.eval_shape(case, *args), *args)
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,12 @@ import pytest
 from jax import export
 
 import jaxops
-from cases import KERNEL_CASES, OPS, assert_close, over, problem
+from cases import DISTINCT, KERNELS, ON_CPU, OPS, THOROUGH, assert_close, on_routes, over, problem
 from processes import run_python
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+QUICK = {"JAX_DISABLE_MOST_OPTIMIZATIONS": str(ON_CPU)}
 
 RUN_EXPORTED = """
 import pickle, sys
@@ -22,6 +24,9 @@ results = []
 for blob, calls in pickle.load(open("exported.pickle", "rb")):
     exported = jax.export.deserialize(blob)
     for cotangent, *args in calls:
+        if cotangent is None:
+            results.append(jax.tree.map(np.asarray, exported.call(*args)))
+            continue
         value, vjp = jax.vjp(exported.call, *args)
         gradients = [g for g in vjp(cotangent) if g.dtype != jax.dtypes.float0]
         results.append(jax.tree.map(np.asarray, (value, gradients)))
@@ -38,25 +43,38 @@ def symbolic_specs(case, args):
     ]
 
 
-@pytest.mark.parametrize("first", range(4))
+def symbolic_job(case, rng):
+    """An exported op with its calls, and their answers. A call with no cotangent gives a value.
+
+    Lowering with symbolic shapes is slow. ROCm's routes are then those of CUDA, and a TPU's are
+    those of a CPU.
+    """
+    calls, expected = map(list, zip(*(problem(case, rng, (rows, 2)) for rows in (1, 19))))
+    is_distinct = case in DISTINCT
+    platforms = PLATFORMS if THOROUGH else PLATFORMS[: 1 + is_distinct]
+    exported = export.export(jax.jit(case), platforms=platforms)(
+        *symbolic_specs(case, calls[0][1:])
+    )
+    for k in [] if THOROUGH else [0] if is_distinct else [0, 1]:
+        calls[k], expected[k] = (None, *calls[k][1:]), expected[k][0]
+    return (bytes(exported.serialize(vjp_order=int(is_distinct))), calls), expected
+
+
+@pytest.mark.parametrize("first", range(2))
 def test_symbolic_export_runs_without_jaxops(first, rng, tmp_path):
     """Several ops share each process, since starting one takes seconds."""
-    jobs, expectations = [], []
-    for case in OPS[first::4]:
-        calls, expected = zip(*(problem(case, rng, (rows, 2)) for rows in (1, 19)))
-        specs = symbolic_specs(case, calls[0][1:])
-        exported = export.export(jax.jit(case), platforms=PLATFORMS)(*specs)
-        jobs.append((bytes(exported.serialize(vjp_order=1)), calls))
-        expectations += [(case.name, one) for one in expected]
+    cases = OPS[first::2]
+    jobs, answers = zip(*(symbolic_job(case, rng) for case in cases))
     (tmp_path / "exported.pickle").write_bytes(pickle.dumps(jobs))
-    run_python(RUN_EXPORTED, tmp_path, with_jaxops=False)
+    run_python(RUN_EXPORTED, tmp_path, with_jaxops=False, **QUICK)
     results = pickle.loads((tmp_path / "results.pickle").read_bytes())
+    expectations = [(case.name, one) for case, each in zip(cases, answers) for one in each]
     for result, (name, expected) in zip(results, expectations, strict=True):
         print(name)  # pytest shows this if the comparison fails.
         assert_close(result, expected)
 
 
-@over(OPS)
+@over(DISTINCT)
 def test_static_export(case, rng):
     args = case.operands(rng, (3,))
     exported = export.export(jax.jit(case), platforms=PLATFORMS)(*args)
@@ -70,13 +88,13 @@ def test_gather_from_an_axis_of_symbolic_size(rng, mode):
     size, count = export.symbolic_shape("size, count")
     specs = jaxops.Shape((size, 2)).spec("f4"), jaxops.Shape((count,)).spec("i4")
     loss = jax.grad(lambda x, i: (jaxops.gather(x, i, mode=mode, fill_value=0) ** 2).sum())
-    exported = export.export(jax.jit(loss), platforms=PLATFORMS)(*specs)
+    exported = export.export(jax.jit(loss), platforms=PLATFORMS if mode == "fill" else None)(*specs)
     x, indices = rng.normal(size=(5, 2)).astype("f4"), rng.integers(0, 8, 300).astype("i4")
     rows = {"fill": indices, "clip": indices.clip(0, 4), "wrap": indices % 5}[mode]
     assert_close(exported.call(x, indices), 2.0 * x * np.bincount(rows)[:5, None], 1e-5)
 
 
-@over(OPS)
+@over(DISTINCT)
 def test_static_op_in_a_symbolic_module(case, rng):
     args = case.operands(rng, (3,))
     spec = jaxops.Shape((-1,)).spec("f4")
@@ -93,7 +111,7 @@ def test_exp_count_with_a_symbolic_shape():
     np.testing.assert_array_equal(traced.ravel(), np.arange(6) < 5)
 
 
-@over(KERNEL_CASES)
+@over(on_routes(*KERNELS))
 def test_a_kernel_is_refused_for_export(case, rng):
     with pytest.raises(ValueError, match="a kernel cannot be exported"):
         export.export(jax.jit(case))(*case.operands(rng, (3,)))
@@ -102,10 +120,10 @@ def test_a_kernel_is_refused_for_export(case, rng):
 USE_CACHE = """
 import collections, json
 import jax, numpy as np
-from cases import CASES, assert_close, on_routes, problem, value_and_vjp
+from cases import CASES, DISTINCT, ON_CPU, assert_close, on_routes, problem, value_and_vjp
 
-# On the CPU a kernel runs in a host callback, and JAX does not cache a program that has one.
-cases = on_routes("xla") if jax.default_backend() == "cpu" else CASES
+# On a CPU, "pallas" runs in a host callback, and JAX does not cache a program that has one.
+cases = on_routes("xla", "llvm", ops=DISTINCT) if ON_CPU else CASES
 jax.config.update("jax_compilation_cache_dir", "cache")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 events = collections.Counter()
@@ -118,7 +136,7 @@ print(json.dumps(events))
 
 
 def test_the_persistent_cache_serves_a_second_process(tmp_path):
-    first, second = (json.loads(run_python(USE_CACHE, tmp_path)) for _ in range(2))
+    first, second = (json.loads(run_python(USE_CACHE, tmp_path, **QUICK)) for _ in range(2))
     assert first["cache_misses"] > 0
     assert second["cache_hits"] == first["cache_misses"]
     assert "cache_misses" not in second

@@ -3,30 +3,38 @@
 import json
 import os
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import skimage.data
 from PIL import ExifTags, Image
+
+from processes import finish, start_python
 
 ROOT = Path(__file__).resolve().parents[1]
 NOTEBOOKS = ROOT / "notebooks"
 NAMES = sorted({path.stem for path in NOTEBOOKS.iterdir() if path.suffix in (".py", ".ipynb")})
 
 
-def run(name, cwd, *args):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return subprocess.run(
-        [sys.executable, NOTEBOOKS / f"{name}.py", *args],
-        cwd=cwd,
-        env=os.environ | {"MPLBACKEND": "Agg", "PYTHONPATH": path},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """``run(name, *args)`` runs a script in this process, which has already imported JAX."""
+
+    def run(name, *args):
+        script = str(NOTEBOOKS / f"{name}.py")
+        monkeypatch.setattr(sys, "argv", [script, *args])
+        runpy.run_path(script, run_name="__main__")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # A script lifts it.
+    monkeypatch.setattr(plt, "show", lambda: None)
+    plt.switch_backend("Agg")
+    yield run
+    plt.close("all")
 
 
 def script_cells(name):
@@ -47,9 +55,8 @@ def psnrs(stdout):
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "hologram"])
-def test_notebook_runs(name, tmp_path):
-    result = run(name, tmp_path)
-    assert result.returncode == 0, result.stdout + result.stderr
+def test_notebook_runs(name, run):
+    run(name)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -73,24 +80,23 @@ def test_the_manual_lists_every_notebook():
 
 
 def test_hologram_converges(tmp_path):
-    result = run("hologram", tmp_path)
-    assert result.returncode == 0, result.stdout + result.stderr
-    ours, plain = psnrs(result.stdout)
+    stdout = finish(start_python([NOTEBOOKS / "hologram.py"], tmp_path, MPLBACKEND="Agg"))
+    ours, plain = psnrs(stdout)
     assert ours > 45
     assert ours > plain - 2
-    assert re.search(r"jaxops [\d.]+ ms, plain JAX [\d.]+ ms", result.stdout)
+    assert re.search(r"jaxops [\d.]+ ms, plain JAX [\d.]+ ms", stdout)
     with Image.open(tmp_path / "hologram.png") as picture:
         target, _, reconstruction = np.array_split(np.asarray(picture.convert("L")), 3, axis=1)
     assert target.std() > 50
     assert reconstruction.mean() == pytest.approx(target.mean(), rel=0.05)
 
 
-def test_hologram_of_a_given_photograph(tmp_path):
+def test_hologram_of_a_given_photograph(run, tmp_path, capsys):
     Image.fromarray(skimage.data.astronaut()[:301]).save(tmp_path / "my photo.jpg")
-    result = run("hologram", tmp_path, "my photo.jpg", "--output", "out.jpg", "--steps", "40")
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "40/40" in result.stdout
-    assert psnrs(result.stdout)[0] > 25
+    run("hologram", "my photo.jpg", "--output", "out.jpg", "--steps", "40")
+    stdout = capsys.readouterr().out
+    assert "40/40" in stdout
+    assert psnrs(stdout)[0] > 25
     assert sorted(path.name for path in tmp_path.iterdir()) == ["my photo.jpg", "out.jpg"]
 
 
@@ -101,11 +107,10 @@ def test_hologram_of_a_given_photograph(tmp_path):
         (["--output", "missing/out.png"], "cannot write missing/out.png: No such file"),
     ],
 )
-def test_hologram_stops_early_with_one_line(args, cause, tmp_path):
-    result = run("hologram", tmp_path, *args)
-    assert (result.returncode, result.stdout) == (1, "")
-    assert result.stderr.splitlines()[-1].startswith(f"hologram: {cause}")
-    assert "Traceback" not in result.stderr
+def test_hologram_stops_early_with_one_line(args, cause, run, tmp_path, capsys):
+    with pytest.raises(SystemExit, match=rf"^hologram: {cause}.*\Z"):
+        run("hologram", *args)
+    assert capsys.readouterr().out == ""
     assert not list(tmp_path.iterdir())
 
 

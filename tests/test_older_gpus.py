@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractDevice, AbstractMesh
 
 import jaxops
-from cases import KERNEL_CASES, over, value_and_vjp
+from cases import DISTINCT_KERNEL_CASES, over, value_and_vjp
 
 A100, H100, L4 = "NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3", "NVIDIA L4"
 GPUS = {A100: ("8.0", 163), L4: ("8.9", 99), H100: ("9.0", 227)}
@@ -76,7 +76,7 @@ def neg(x):
 
 
 @needs_ampere
-@over(KERNEL_CASES)
+@over(DISTINCT_KERNEL_CASES)
 def test_kernels_for_an_a100_need_no_hopper(case, lower_for, rng):
     args = case.operands(rng, (3, 5))
     lowered = lower_for(A100, value_and_vjp(case), jax.eval_shape(case, *args), *args)
@@ -120,7 +120,7 @@ def test_the_search_finds_the_instructions_of_hopper(lower_for):
 
 
 @pytest.mark.skipif(HAS_AMPERE, reason="Mosaic GPU serves an A100 from JAX 0.11")
-@over(KERNEL_CASES)
+@over(DISTINCT_KERNEL_CASES)
 def test_an_a100_is_refused_with_the_reason(case, lower_for, rng):
     reason = rf"JAX 0\.10.* need compute capability 9\.0, and that of {A100} is 8\.0"
     with pytest.raises(ValueError, match=reason):

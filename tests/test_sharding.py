@@ -13,18 +13,26 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 import jaxops
 from cases import (
     CASES,
-    KERNEL_CASES,
+    DISTINCT,
+    DISTINCT_KERNEL_CASES,
+    ON_CPU,
+    OPS,
     RULE_CASES,
+    THOROUGH,
     assert_close,
     on_routes,
     over,
     problem,
     value_and_vjp,
 )
-from meshes import collectives, cpu_mesh, float_scatter_adds, place
+from meshes import collectives, collectives_in, cpu_mesh, float_scatter_adds, place
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 SHAPE = (4, 2)
 SPEC = P("x", "y")
+CPU_KERNEL_CASES = on_routes("llvm", ops=DISTINCT) * ON_CPU
+# A GPU's kernels run on these devices too, but slowly, in their interpreter.
+ON_A_MESH = CASES if THOROUGH else OPS + CPU_KERNEL_CASES
 
 
 def specs(case, args, spec=SPEC):
@@ -57,12 +65,23 @@ def check_whole_mesh(case, rng, mesh):
     return placed, gradients
 
 
-@over(on_routes("xla", "auto"))
+@over(on_routes("xla", "auto") if THOROUGH else OPS)
 def test_automatic_sharding(case, rng):
     check_whole_mesh(case, rng, cpu_mesh(AxisType.Auto))
 
 
-@over(CASES)
+@over([case for case in CPU_KERNEL_CASES if case.cpu_kernel_splits])
+def test_automatic_sharding_of_a_cpu_kernel(case, rng):
+    mesh = cpu_mesh(AxisType.Auto)
+    if case.primitives[0] not in (jaxops.scatter_add_p, jaxops.segment_reduce_p):
+        check_whole_mesh(case, rng, mesh)
+    else:  # The gradient is a gather, whose kernel the compiler cannot split.
+        args = case.operands(rng, SHAPE)
+        placed = place(mesh, args, specs(case, (None, *args))[0][1:])
+        assert_close(jax.jit(case)(*placed), case.expected(*args))
+
+
+@over(ON_A_MESH)
 def test_explicit_sharding(case, rng):
     placed, gradients = check_whole_mesh(case, rng, cpu_mesh(AxisType.Explicit))
     live = [x for x in placed[1:] if x.dtype.kind in "fc"]
@@ -87,7 +106,7 @@ def test_vmap_over_an_explicit_axis_and_eager_calls(case, rng):
     assert all(leaf.sharding.spec.partitions[:2] == kept for leaf in jax.tree.leaves(result))
 
 
-@over([case for case in RULE_CASES if not is_local(case)])
+@over([case for case in RULE_CASES + CPU_KERNEL_CASES if not is_local(case)])
 def test_shard_map_of_a_reduction(case, rng):
     """Each shard has a problem of its own."""
     problems = [problem(case, rng, (3,)) for _ in range(2)]
@@ -97,7 +116,7 @@ def test_shard_map_of_a_reduction(case, rng):
     assert_close(jax.jit(mapped)(*place(mesh, args, [P("x")] * len(args))), expected)
 
 
-@over(list(filter(is_local, CASES)))
+@over(list(filter(is_local, ON_A_MESH)))
 def test_shard_map(case, rng):
     args, expected = problem(case, rng, SHAPE)
     mesh = cpu_mesh(AxisType.Auto)
@@ -109,7 +128,7 @@ def test_shard_map(case, rng):
         jax.eval_shape(mapped(out_specs=(P("x"), out_specs[1])), *placed)
 
 
-@over(KERNEL_CASES)
+@over(DISTINCT_KERNEL_CASES + [case for case in CPU_KERNEL_CASES if not case.cpu_kernel_splits])
 def test_a_kernel_is_refused_under_automatic_sharding(case, rng):
     args = case.operands(rng, SHAPE)
     placed = place(cpu_mesh(AxisType.Auto), args, specs(case, (None, *args))[0][1:])
@@ -127,8 +146,11 @@ def in_shard_map(case, args, **mesh):
     return jax.shard_map(value_and_vjp(case), in_specs=in_specs, out_specs=out_specs, **mesh)
 
 
-@over(KERNEL_CASES + [case for case in on_routes("auto") if case.auto_takes_kernel])
-@pytest.mark.parametrize("manual", [False, True])
+@over(
+    DISTINCT_KERNEL_CASES
+    + [case for case in DISTINCT if case.auto_takes_kernel and (THOROUGH or case.whole_result)]
+)
+@pytest.mark.parametrize("manual", [False, *[True] * THOROUGH])
 def test_kernels_lower_for_each_shard_of_a_cuda_mesh(case, rng, manual):
     args = case.operands(rng, (8, 4))
     args = jax.eval_shape(case, *args), *args
@@ -146,8 +168,8 @@ def test_kernels_lower_for_each_shard_of_a_cuda_mesh(case, rng, manual):
     assert not float_scatter_adds(text)
 
 
-@over(KERNEL_CASES)
-@pytest.mark.parametrize("manual", [False, True])
+@over(DISTINCT_KERNEL_CASES)
+@pytest.mark.parametrize("manual", [True, *[False] * THOROUGH])
 def test_a_mesh_of_one_default_device(case, rng, manual):
     args, expected = problem(case, rng, SHAPE)
     mesh = jax.make_mesh((1, 1), ("x", "y"), (AxisType.Explicit,) * 2, devices=jax.devices()[:1])
@@ -182,8 +204,8 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-@pytest.mark.parametrize("size, count", [(16, 128), (128, 16)])
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
+@pytest.mark.parametrize("size, count", [(16, 128), (128, 16)])
 def test_gather_moves_no_more_data_than_take(rng, layout, size, count, kind):
     x, ct = (rng.normal(size=(rows, 16)).astype("f4") for rows in (size, count))
     indices = rng.integers(-size, size + 4, count).astype("i4")
@@ -208,10 +230,13 @@ def test_gather_moves_no_more_data_than_take(rng, layout, size, count, kind):
     with jax.set_mesh(mesh):
         for direction, spec, answer in zip((forward, backward), layout[::-2], expected):
             ours, take = (
-                jax.jit(functools.partial(direction, f), out_shardings=spec) for f in forms
+                jax.jit(functools.partial(direction, f), out_shardings=spec)
+                .lower(*placed)
+                .compile()
+                for f in forms
             )
             assert_close(ours(*placed), answer)
-            moved = [sum(n for _, n in collectives(f, *placed)) for f in (ours, take)]
+            moved = [sum(n for _, n in collectives_in(f)) for f in (ours, take)]
             assert moved[0] <= moved[1]
 
 

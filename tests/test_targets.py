@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 
 import jaxops
-from cases import KERNEL_CASES, assert_close, on_routes, over, problem, value_and_vjp, widen
+from cases import (
+    DISTINCT,
+    DISTINCT_KERNEL_CASES,
+    THOROUGH,
+    assert_close,
+    indexing,
+    on_routes,
+    over,
+    problem,
+    value_and_vjp,
+    widen,
+)
 from jaxops._core.target import Target
 from targets import GPUS, on_target, trace_on_target
 from ulp import any_normal, assert_within
@@ -15,7 +26,7 @@ from ulp import any_normal, assert_within
 every_gpu = pytest.mark.parametrize("target", GPUS.values(), ids=GPUS)
 
 
-@over(on_routes("xla"))
+@over(on_routes("xla", ops=DISTINCT))
 def test_value_and_gradient_on_each_gpu(case, rng):
     args, expected = problem(case, rng, (3, 7))
     programs = set()
@@ -28,7 +39,7 @@ def test_value_and_gradient_on_each_gpu(case, rng):
             assert_close(on_target(target, value_and_vjp(case))(*args), expected)
 
 
-@over(KERNEL_CASES)
+@over([case for case in DISTINCT_KERNEL_CASES if THOROUGH or case.name not in indexing.SUMS])
 def test_kernels_on_a_gpu_with_slow_float64(case, rng):
     """The other suites run the kernels with fast float64, which a CPU has."""
     args, expected = problem(case, rng, (3, 7))

@@ -17,6 +17,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 import jaxops
 from cases import (
     KERNEL_CASES,
+    THOROUGH,
     TPU_KERNEL_CASES,
     assert_close,
     draw,
@@ -85,7 +86,7 @@ def summed(size, indices, updates):
     return table
 
 
-@over(TPU_KERNEL_CASES)
+@over([case for case in TPU_KERNEL_CASES if THOROUGH or not case.variant])
 def test_value_and_gradient(case, rng):
     args, expected = problem(case, rng, (3, 5))
     assert_close(interpret(value_and_vjp(case), *args), expected)
@@ -191,7 +192,7 @@ def test_gather_and_gradient_over_several_blocks(width, count, rng):
     )
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", *["float16"] * THOROUGH])
 def test_a_long_run_of_halves_is_rounded_once(dtype, rng):
     """A run spans two chunks. Its terms are multiples of 1/8, so their float32 sum is exact."""
     indices = rng.permutation(np.repeat(np.array([0, 2, 3], "i4"), [40, 95, 1]))

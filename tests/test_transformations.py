@@ -10,12 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import checkify, jet
-from jax.test_util import check_grads
 
 from cases import (
     CASES,
+    DERIVATIVE_KERNEL_CASES,
+    DISTINCT,
+    KERNELS,
     OPS,
     RULE_CASES,
+    THOROUGH,
+    WRAPPER_CASES,
     Vary,
     assert_close,
     difference,
@@ -29,7 +33,9 @@ from cases import (
 )
 from targets import jaxops_equations
 
-every_case, every_rule = over(CASES), over(RULE_CASES)
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+every_case, every_rule, every_wrapper = map(over, (CASES, RULE_CASES, WRAPPER_CASES))
+every_form = over(on_routes("xla", ops=DISTINCT) + DERIVATIVE_KERNEL_CASES)
 SHAPE = (2, 3)
 
 
@@ -37,31 +43,28 @@ def stacked(trees):
     return jax.tree.map(lambda *xs: np.stack(xs), *trees)
 
 
-@over(CASES + on_routes("auto"))
-def test_eager_and_jit(case, rng):
+@over(CASES if THOROUGH else OPS)
+def test_eager_call_on_contiguous_and_strided_operands(case, rng):
+    def strided(x):
+        return np.repeat(x.T[..., ::-1], 2, axis=-1)[..., ::-2].T if x.ndim else x
+
     args = case.operands(rng, SHAPE)
-    assert_close(case(*args), case.expected(*args))
-    assert_close(jax.jit(case)(*map(jnp.asarray, args)), case.expected(*args))
+    views = list(map(strided, args))
+    assert not any(view.flags.c_contiguous for view in views if view.size > 1)
+    assert_close([case(*args), case(*views)], [case.expected(*args)] * 2)
 
 
-@over(CASES + on_routes("auto"))
+@over(on_routes("xla", *KERNELS, *["auto"] * THOROUGH))
 def test_gradient(case, rng):
     args, expected = problem(case, rng, SHAPE)
     assert_close(jax.jit(value_and_vjp(case))(*args), expected)
 
 
-@every_rule
+@every_wrapper
 def test_eager_gradient_with_jit_disabled_and_nans_checked(case, rng):
     args, expected = problem(case, rng, SHAPE)
     with jax.disable_jit(), jax.debug_nans(True), jax.debug_infs(case.all_finite):
         assert_close(value_and_vjp(case)(*args), expected)
-
-
-@every_rule
-def test_strict_promotion(case, rng):
-    args, expected = problem(case, rng, SHAPE)
-    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        assert_close(jax.jit(value_and_vjp(case))(*args), expected)
 
 
 @over(OPS)
@@ -72,12 +75,13 @@ def test_shows_by_name_in_a_jaxpr(case, rng):
         assert re.search(rf"= {primitive.name}\b", str(closed))
 
 
-@every_case
-@pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3), (4099,)], ids=str)
-def test_scalar_empty_and_odd_shapes(case, rng, shape):
+def check_along_a_direction(case, rng, shape):
+    """Checks the value, the gradient's product with one direction, and that both are repeatable."""
     args = case.operands(rng, shape)
     cotangent = draw_like(rng, jax.eval_shape(case, *args))
-    value, gradients = jax.jit(value_and_vjp(case))(cotangent, *args)
+    run = jax.jit(value_and_vjp(case))
+    (value, gradients), *again = (run(cotangent, *args) for _ in range(3))
+    chex.assert_trees_all_equal((value, gradients), *again)
     assert_close(value, case.expected(*args))
     _, oracle, live = case.smooth(*args)
     directions = draw_like(rng, live)
@@ -87,18 +91,18 @@ def test_scalar_empty_and_odd_shapes(case, rng, shape):
     assert actual == pytest.approx(expected, abs=2e-5 * max(1, np.prod(shape)) ** 0.5)
 
 
-@every_rule
-def test_strided_numpy_operands(case, rng):
-    def strided(x):
-        return np.repeat(x.T[..., ::-1], 2, axis=-1)[..., ::-2].T if x.ndim else x
-
-    args = case.operands(rng, SHAPE)
-    views = list(map(strided, args))
-    assert not any(view.flags.c_contiguous for view in views if view.size > 1)
-    assert_close(case(*views), case.expected(*args))
+@every_case
+@pytest.mark.parametrize("shape", [(), (2, 0, 3), *[(0,)] * THOROUGH], ids=str)
+def test_scalar_and_empty_shapes(case, rng, shape):
+    check_along_a_direction(case, rng, shape)
 
 
 @every_case
+def test_a_long_odd_shape_gives_the_same_bits_on_each_run(case, rng):
+    check_along_a_direction(case, rng, (4099,))
+
+
+@over(on_routes("xla", *KERNELS, ops=DISTINCT))
 def test_vmap_with_mixed_axes(case, rng):
     """The operands are square, so that a wrong axis would still fit."""
     problems = [problem(case, rng, (3,)) for _ in range(3)]
@@ -108,7 +112,7 @@ def test_vmap_with_mixed_axes(case, rng):
     assert_close(jax.jit(jax.vmap(value_and_vjp(case), axes))(*moved), expected)
 
 
-@every_case
+@over(CASES if THOROUGH else OPS + DERIVATIVE_KERNEL_CASES)
 def test_nested_vmap_with_none_axes(case, rng):
     """The outer vmap maps every second operand, and the inner one the rest and the last."""
     grid = [[case.operands(rng, (2,)) for _ in range(5)] for _ in range(2)]
@@ -138,7 +142,7 @@ def test_vmap_over_the_cotangent_or_nothing(case, rng):
     assert_close(jax.jit(scaled)(jnp.array([1.0, -2.0])), expected)
 
 
-@every_rule
+@every_form
 def test_jvp_and_linearize(case, rng):
     function, oracle, args = case.smooth(*case.operands(rng, SHAPE))
     directions = draw_like(rng, args)
@@ -152,7 +156,7 @@ def test_jvp_and_linearize(case, rng):
     assert_close(both(args, directions), [difference(oracle, args, directions)] * 2)
 
 
-@every_rule
+@every_form
 def test_derivative_in_one_operand_alone(case, rng):
     """The other tangents are then symbolic zeros."""
     (cotangent, *args), (_, expected) = problem(case, rng, SHAPE)
@@ -192,20 +196,23 @@ def test_hessian(case, rng):
     assert_close(hessians, [np.array(expected) / (4 * h * h)] * 2, 1e-5)
 
 
-@over([case for case in CASES if case.route != "pallas" or case.float64_kernels])
-def test_float64_and_check_grads(case, rng):
+@over([case for case in CASES if case.route not in KERNELS or case.float64_kernels])
+def test_float64(case, rng):
+    args, (value, gradients) = problem(case, rng, (2,))
     with jax.enable_x64(True):
-        args = list(map(widen, case.operands(rng, (2,))))
-        assert_close(case(*args), case.expected(*args), case.float64_tolerance)
-        function, _, live = case.smooth(*args)
-        check_grads(jax.jit(function), live, order=1, eps=1e-6)  # test_hessian has the second.
+        result = jax.jit(value_and_vjp(case))(*jax.tree.map(widen, args))
+    assert_close(result[0], value, case.float64_tolerance)
+    # The central differences are good to about 1e-9.
+    assert_close(result[1], gradients, 2e-6 if case.float32_derivatives else 1e-8)
 
 
-@every_case
-def test_float32_stays_float32_with_x64_on(case, rng):
+@over(CASES if THOROUGH else OPS)
+def test_float32_stays_float32_under_x64_and_strict_promotion(case, rng):
     args, expected = problem(case, rng, SHAPE)
-    with jax.enable_x64(True):
-        value, gradients = jax.jit(value_and_vjp(case))(*args)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        jax.eval_shape(value_and_vjp(case), *args)
+        with jax.enable_x64(True):
+            value, gradients = jax.jit(value_and_vjp(case))(*args)
     chex.assert_trees_all_equal_dtypes(value, args[0])
     assert_close((value, gradients), expected)
 
@@ -246,7 +253,7 @@ def test_scan_and_remat(case, rng):
     assert_close(jax.jit(value_and_vjp(through_scan))(*args), expected)
 
 
-@every_rule
+@every_wrapper
 def test_jet(case, rng):
     """Three derivatives along a curve, against a polynomial through the oracle's values."""
     function, oracle, args = case.smooth(*case.operands(rng, SHAPE))
@@ -275,7 +282,7 @@ def test_jet(case, rng):
     assert_close(terms, expected, 1e-5)
 
 
-@every_rule
+@every_wrapper
 def test_checkify(case, rng):
     args, expected = problem(case, rng, SHAPE)
     error, result = jax.jit(checkify.checkify(value_and_vjp(case), checkify.all_checks))(*args)
@@ -283,14 +290,14 @@ def test_checkify(case, rng):
     assert_close(result, expected)
 
 
-@every_rule
+@over(OPS)
 def test_eval_shape(case, rng):
     args = case.operands(rng, SHAPE)
     specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args]
     assert jax.eval_shape(case, *specs) == jax.eval_shape(case.plain, *specs)
 
 
-@every_rule
+@over(RULE_CASES if THOROUGH else [case for case in DISTINCT if case.route])
 def test_donation(case, rng):
     """A gradient has the type of its operand, so it can take that operand's buffer."""
     args, (_, expected) = problem(case, rng, SHAPE)
@@ -303,20 +310,10 @@ def test_donation(case, rng):
     assert all(arrays[i].is_deleted() for i in donated)
 
 
-@over(CASES + on_routes("auto"))
-def test_same_bits_on_each_run(case, rng):
-    args = case.operands(rng, (4099,))
-    cotangent = draw_like(rng, jax.eval_shape(case, *args))
-    run = jax.jit(value_and_vjp(case))
-    chex.assert_trees_all_equal(*(run(cotangent, *args) for _ in range(3)))
-
-
-@over(on_routes("xla", "pallas", "auto"))
-@pytest.mark.parametrize("shape", [(5,), (4099,)], ids=str)
-def test_lowers_for_cuda(case, rng, shape):
-    args = case.operands(rng, shape)
-    traced = jax.jit(value_and_vjp(case)).trace(jax.eval_shape(case, *args), *args)
-    kernels = traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
+def check_lowering_for_cuda(case, args):
+    with jax.checking_leaks():
+        traced = jax.jit(value_and_vjp(case)).trace(jax.eval_shape(case, *args), *args)
+        kernels = traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
     routes = [
         eqn.params.get("implementation")
         for eqn in jaxops_equations(traced.jaxpr.jaxpr)
@@ -327,3 +324,13 @@ def test_lowers_for_cuda(case, rng, shape):
         assert kernels >= routes.count("pallas") > 0
     else:
         assert (kernels > 0) == (case.route == "auto" and case.auto_takes_kernel)
+
+
+@over(on_routes("pallas") + on_routes("auto", ops=DISTINCT))
+def test_lowers_for_cuda(case, rng):
+    check_lowering_for_cuda(case, case.operands(rng, (5,)))
+
+
+@over(on_routes("xla", "pallas", *["auto"] * THOROUGH, ops=DISTINCT))
+def test_a_long_shape_lowers_for_cuda(case, rng):
+    check_lowering_for_cuda(case, case.operands(rng, (4099,)))

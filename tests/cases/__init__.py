@@ -4,6 +4,7 @@ Expected values come from NumPy in float64, and expected derivatives from its ce
 """
 
 import dataclasses
+import os
 
 import jax
 import numpy as np
@@ -17,12 +18,20 @@ from cases.row import draw_like, widen
 
 OPS = [*elementwise.ROWS, *rotations.ROWS, *splits.ROWS, *fourier_sums.ROWS, *indexing.ROWS]
 
+ON_CPU = jax.default_backend() == "cpu"
+THOROUGH = not ON_CPU or "JAXOPS_STACKS" in os.environ
+"""On an accelerator and in a long run, the suites also try what a quick run takes for repeats."""
 
-def on_routes(*routes):
-    """Every op on each of these routes. An op with no kernels counts as on the XLA route."""
+KERNELS = ("pallas", "llvm") if ON_CPU else ("pallas",)
+DISTINCT = [case for case in OPS if THOROUGH or not case.variant]
+"""Enough rows to reach every primitive's rules."""
+
+
+def on_routes(*routes, ops=OPS):
+    """Each op on each of these routes. An op with no kernels counts as on the XLA route."""
     return [
         dataclasses.replace(case, route=route) if case.route else case
-        for case in OPS
+        for case in ops
         for route in routes
         if case.route or route == "xla"
     ]
@@ -33,12 +42,23 @@ def over(cases):
     return pytest.mark.parametrize("case", cases, ids=ids)
 
 
-CASES = on_routes("xla", "pallas")
 KERNEL_CASES = on_routes("pallas")
-# The derivatives of a sum over indices are such sums again, so a test of its rules has no more to
-# learn from its kernels than a test of its gradient has.
-RULE_CASES = [case for case in CASES if case.route != "pallas" or case.name not in indexing.SUMS]
 TPU_KERNEL_CASES = [case for case in KERNEL_CASES if case.tpu_kernels]
+DISTINCT_KERNEL_CASES = on_routes("pallas", ops=DISTINCT)
+CASES = on_routes("xla", *KERNELS, ops=DISTINCT) + [
+    case for case in OPS if (case.route if THOROUGH else case.variant)
+]
+"""Every op, and every route of each primitive. A variant takes "auto"."""
+
+# The derivatives of a sum over indices are such sums again. Those of other ops have their own
+# kernels, or give a kernel operands of other forms.
+DERIVATIVE_KERNEL_CASES = on_routes(
+    *KERNELS, ops=[case for case in DISTINCT if case.name not in indexing.SUMS]
+)
+RULE_CASES = on_routes("xla", ops=DISTINCT) + DERIVATIVE_KERNEL_CASES * THOROUGH
+"""For tests of the primitives' rules, which do not depend on the route."""
+WRAPPER_CASES = RULE_CASES if THOROUGH else OPS
+"""For tests of the code around the primitives, of which each op has its own."""
 
 
 def assert_close(actual, expected, tolerance=2e-6):

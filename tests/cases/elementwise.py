@@ -46,6 +46,7 @@ ROWS = [
         lambda rng, shape: (draw(rng, shape), draw(rng, 3)),
         primitives=(jaxops.polar_p,),
         whole=(1,),
+        variant=True,
     ),
     Case(
         "exp",
@@ -65,6 +66,7 @@ ROWS = [
         primitives=(jaxops.exp_p,),
         vary=Vary.HALF | Vary.COMPLEX,
         one_dtype=True,
+        variant=True,
     ),
     Case(
         "neg",
@@ -95,6 +97,7 @@ ROWS = [
         route=None,
         vary=Vary.BROADCAST | Vary.HALF,
         float64_tolerance=1e-9,  # A split keeps 48 bits.
+        variant=True,
     ),
     Case(
         "to_polar",
@@ -114,5 +117,6 @@ ROWS = [
         lambda rng, shape: (off_the_cut(rng, shape),),
         route=None,
         vary=ELEMENTWISE,
+        variant=True,
     ),
 ]

@@ -19,5 +19,6 @@ ROWS = [
         auto_takes_kernel=True,
         tpu_kernels=False,
         float64_kernels=False,
+        cpu_kernel_splits=True,
     )
 ]

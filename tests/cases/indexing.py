@@ -10,6 +10,7 @@ import numpy as np
 import jaxops
 from cases.row import Case, Vary, at_least_float32, draw, indices
 from jaxops._ops.indexing.primitives.extrema import masked_exp_p
+from jaxops._ops.indexing.primitives.offsets import offsets_p
 
 ROWS_OF_X, SEGMENTS = 5, 3
 ANY_FLOAT = Vary.HALF | Vary.COMPLEX
@@ -81,11 +82,11 @@ def segment_row(op, oracle, plain, primitives, values=draw, options=(), **fields
         lambda rng, shape: (values(rng, (*shape, 2)), padded(rng, shape, SEGMENTS)),
         primitives,
         auto_takes_kernel=True,
-        **{"whole_result": True} | fields,
+        **{"whole_result": True, "cpu_kernel_splits": True} | fields,
     )
 
 
-def extreme_row(op, name):
+def extreme_row(op, name, **fields):
     return segment_row(
         op,
         functools.partial(by_segment, getattr(np, name)),
@@ -95,6 +96,7 @@ def extreme_row(op, name):
         options={"fill_value": 0},
         tpu_kernels=False,
         all_finite=False,
+        **fields,
     )
 
 
@@ -143,7 +145,9 @@ def mean_by_offsets(x, at, offsets, **options):
     return jaxops.gather_reduce(x, at, offsets=offsets, reduce="mean", **options)
 
 
-gather_reduce_row = functools.partial(Case, whole=(0,), auto_takes_kernel=True, tpu_kernels=False)
+gather_reduce_row = functools.partial(
+    Case, whole=(0,), auto_takes_kernel=True, tpu_kernels=False, cpu_kernel_splits=True
+)
 
 ROWS = [
     Case(
@@ -167,6 +171,7 @@ ROWS = [
         whole=(1,),
         vary=Vary.HALF | Vary.COMPLEX,
         auto_takes_kernel=True,
+        variant=True,
     ),
     Case(
         "take_along_axis",
@@ -177,6 +182,7 @@ ROWS = [
         primitives=(jaxops.gather_p,),
         vary=ANY_FLOAT,
         auto_takes_kernel=True,
+        variant=True,
     ),
     Case(
         "scatter_add",
@@ -188,6 +194,7 @@ ROWS = [
         whole=(0,),
         whole_result=True,
         vary=(ANY_FLOAT, Vary.NOTHING, ANY_FLOAT | Vary.BROADCAST),
+        cpu_kernel_splits=True,
         auto_takes_kernel=True,
     ),
     segment_row(
@@ -196,6 +203,7 @@ ROWS = [
         plain_sum,
         (jaxops.scatter_add_p,),
         vary=ANY_FLOAT,
+        variant=True,
     ),
     segment_row(
         jaxops.segment_mean,
@@ -203,15 +211,17 @@ ROWS = [
         plain_mean,
         (jaxops.scatter_add_p,),
         vary=ANY_FLOAT,
+        variant=True,
     ),
     extreme_row(jaxops.segment_max, "max"),
-    extreme_row(jaxops.segment_min, "min"),
+    extreme_row(jaxops.segment_min, "min", variant=True),
     segment_row(
         jaxops.segment_softmax,
         softmax,
         plain_softmax,
         (jaxops.segment_reduce_p, jaxops.gather_p, masked_exp_p),
         whole_result=False,
+        cpu_kernel_splits=False,  # It ends with a gather.
         tpu_kernels=False,
         all_finite=False,
     ),
@@ -227,6 +237,7 @@ ROWS = [
         ),
         primitives=(jaxops.gather_sum_p,),
         vary=ANY_FLOAT,
+        variant=True,
     ),
     gather_reduce_row(
         "gather_reduce_heads",
@@ -253,7 +264,7 @@ ROWS = [
             padded(rng, (*shape, 4), ROWS_OF_X),
             np.sort(rng.integers(0, 5, (*shape, 3))).astype("i4"),
         ),
-        primitives=(jaxops.gather_sum_p, jaxops.scatter_add_p),
+        primitives=(jaxops.gather_sum_p, jaxops.scatter_add_p, offsets_p),
         vary=ANY_FLOAT,
     ),
     gather_reduce_row(

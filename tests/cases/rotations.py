@@ -55,5 +55,6 @@ ROWS = [
         whole=(1,),
         route=None,
         vary=(Vary.HALF, Vary.NOTHING),
+        variant=True,
     ),
 ]

@@ -40,6 +40,7 @@ class Case:
             `shape`, and so does that of each operand that is not listed in `whole`. Operands from
             different draws of one shape must be valid together, since vmap mixes them.
         primitives: the jaxops primitives in its jaxpr.
+        variant: whether another row already reaches the rules and kernels of those primitives.
         whole: the positions of the operands whose shapes do not follow `shape`.
         whole_result: whether the result's shape does not follow `shape` either, because the op
             reduces over those axes.
@@ -49,6 +50,7 @@ class Case:
         auto_takes_kernel: whether "auto" takes a CUDA kernel for a small value and gradient.
         tpu_kernels: False if it has kernels only for a GPU, and so refuses "pallas" on a TPU.
         float64_kernels: False if it refuses "pallas" for 64-bit operands.
+        cpu_kernel_splits: whether "llvm" serves where the compiler chooses the shardings.
         all_finite: False if a step on the way may hold an infinity, such as an empty maximum.
         float64_tolerance: the error that is allowed with float64 operands.
         float32_derivatives: whether its derivatives have only float32's precision even then.
@@ -60,6 +62,7 @@ class Case:
     plain: Callable
     operands: Callable
     primitives: tuple = ()
+    variant: bool = False
     whole: tuple = ()
     whole_result: bool = False
     route: str | None = "auto"
@@ -68,6 +71,7 @@ class Case:
     auto_takes_kernel: bool = False
     tpu_kernels: bool = True
     float64_kernels: bool = True
+    cpu_kernel_splits: bool = False
     all_finite: bool = True
     float64_tolerance: float = 1e-14
     float32_derivatives: bool = False
