@@ -26,14 +26,13 @@ def alone_and_narrow(target: Target, x: Array, **params: Any) -> bool:
     return target.alone and x.dtype.itemsize <= 2 and x.size >= 2**23
 
 
-def alone_and_long(target: Target, *operands: Array) -> bool:
-    """Whether a CPU's kernel that is faster than XLA's loop wins.
+def is_long(*operands: Array) -> bool:
+    """Whether the operands suit a CPU's kernel.
 
-    In a larger program XLA may skip what is unused, and stores nothing. Short rows leave the
-    kernel's vectors partly empty, and a small array does not repay loading the compiler.
+    Short rows leave its vectors partly empty, and a small array does not repay compiling it.
     """
     shape = lax.broadcast_shapes(*cpu.merged_shapes(operands))
-    return target.alone and shape[-1] >= 256 and math.prod(shape) >= 2**16
+    return shape[-1] >= 256 and math.prod(shape) >= 2**16
 
 
 def kernels(

@@ -135,7 +135,7 @@ def _cpu_formula(target: Target, x: Array) -> Array:
 
 def _wins_on_cpu(target: Target, x: Array) -> bool:
     """With AVX2 the kernel was 1.3 times as fast for 16-bit floats, and level for float32."""
-    return x.dtype.itemsize == 2 and formulas.alone_and_long(target, x)
+    return target.alone and x.dtype.itemsize == 2 and formulas.is_long(x)
 
 
 def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Array, Array]:

@@ -354,7 +354,8 @@ _TASK_COST = 2**16
 """About how many elements a task adds, at least. That takes some 10 µs."""
 _EDGE_COST = 8
 """An edge costs as much as this many more elements."""
-_MOST_TASKS = 256
+_LONG_TASK_COST = 2**21
+"""Beyond 64 tasks, they grow to this cost. Each must search for its share of the edges."""
 _NARROW_ON_CPU = 16
 """Up to this many real numbers in a row, float64 tables are faster than a sort."""
 _TABLES_BYTES = 24 * 2**20
@@ -377,7 +378,7 @@ def _on_cpu(problem: Problem) -> Method:
     width *= 1 + (problem.dtype.kind == "c")
     members, edges = batch * outer, batch * count
     cost = members * (count * (width + _EDGE_COST) + size * width * (not problem.has_base))
-    tasks = min(math.ceil(cost / _TASK_COST), _MOST_TASKS)
+    tasks = min(math.ceil(cost / _TASK_COST), max(64, cost // _LONG_TASK_COST), 1024)
     if problem.reduction == DOT:
         return products.CpuProducts(math.ceil(edges / tasks))
     if problem.reduction == "softmax":

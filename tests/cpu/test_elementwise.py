@@ -90,3 +90,13 @@ def test_auto_takes_a_kernel_only_where_it_won():
     assert route(jaxops.polar, (), (999,)) == "xla"
     assert route(jaxops.exp, whole) == route(jaxops.neg, whole) == "xla"
     assert "custom_call" not in jax.jit(jaxops.polar).lower(1.0, spec(whole, "f4")).as_text()
+
+
+def test_inside_a_program_auto_takes_a_kernel_for_the_gradient_of_polar_alone():
+    def loss(t):
+        return jaxops.polar(2.0, t).real.sum()
+
+    angles = jax.ShapeDtypeStruct((2**16,), "f4")
+    for function in loss, jax.grad(loss):
+        lowered = jax.jit(function).trace(angles).lower(lowering_platforms=("cpu",))
+        assert ("jaxops_cpu_kernel" in lowered.as_text()) == (function is not loss)

@@ -22,6 +22,7 @@ from jaxops._kernels.cpu.tasks.program import Buffer, Phase, each, local, loop, 
 from jaxops._math.indexing import Resolver
 
 _LANES = 16
+_CACHED_ENTRIES = 2**17
 
 
 class Order(NamedTuple):
@@ -147,6 +148,9 @@ def _sort(
             row = load_rows(old[0], resolve, at)
             place = load_offset(places, digit := digit_of(number, row))
             places.store(digit, place + 1)
+            # Stores wait for each other's lines, so each list's next line is fetched ahead.
+            for buffer in new if length > _CACHED_ENTRIES else ():
+                buffer.prefetch(place + _LANES)
             new[0].store(place, row)
             new[1].store(place, old[1].load(at) if old[1] else at)
 

@@ -141,13 +141,18 @@ def _with_reduced(
     return formula(sin, cos, _widen(abs), *rest, **params)
 
 
-def _wins_on_cpu(target: Target, abs: Array, angle: Array, *rest: Array, **params: Any) -> bool:
-    """The kernel would repeat the work of a broadcast angle, and it has no vectors for float64."""
+def _wins_on_cpu(
+    formula: Formula, target: Target, abs: Array, angle: Array, *rest: Array, **params: Any
+) -> bool:
+    """The kernel would repeat the work of a broadcast angle, and it has no vectors for float64.
+
+    Inside a program, XLA may skip the part of a value that is not used. A gradient is nearly always
+    used whole, and its kernel is four times as fast.
+    """
     is_whole = angle.shape == lax.broadcast_shapes(*(x.shape for x in (abs, angle, *rest)))
+    is_used = target.alone or formula is _cotangent
     return (
-        is_whole
-        and angle.dtype != np.float64
-        and formulas.alone_and_long(target, abs, angle, *rest)
+        is_used and is_whole and angle.dtype != np.float64 and formulas.is_long(abs, angle, *rest)
     )
 
 
@@ -256,7 +261,7 @@ def _define(name: str, formula: Formula, definition: Callable[..., Any], **rules
             name,
             functools.partial(_with_sincos, formula),
             cpu_formula=Stages(_reduce_vector, functools.partial(_with_reduced, formula)),
-            wins_on_cpu=_wins_on_cpu,
+            wins_on_cpu=functools.partial(_wins_on_cpu, formula),
         ),
         **rules,
     )
