@@ -7,12 +7,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jaxops._accelerate import nnx
-from jaxops._accelerate.arguments import Packed
+from jaxops._accelerate import libraries, nnx
+from jaxops._accelerate.arguments import Packed, is_array
 from jaxops._accelerate.graph import Scope
 from jaxops._accelerate.programs import programs_of, pure
-from jaxops._accelerate.report import Site, Sites, source_of
-from jaxops._accelerate.rewrite import Rewrite
+from jaxops._accelerate.report import Sites, site_of
 from jaxops._accelerate.walk import Walk
 from jaxops._ops.indexing.options import checked_flag
 
@@ -63,8 +62,11 @@ def accelerate(
     # The attributes of a callable object, such as a module's layers, are not copied.
     @functools.wraps(f, updated=())
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return _with_objects(programs(), (*owner, *args), kwargs, update=True)
+        return _called(function, programs(), (*owner, *args), kwargs, update=True)
 
+    if not owner and _holds_only_options(f):
+        # Equinox would take those numbers for parameters that the wrapper hides, and warn.
+        wrapper.__wrapped__ = functools.partial(f)
     _DETERMINISTIC[wrapper] = scope.deterministic
     return wrapper
 
@@ -81,14 +83,14 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sites:
         **kwargs: its keyword arguments.
 
     Returns:
-        A sequence that prints as a table. Each site has the user's file and line as its `source`, a
-        `pattern`, the name of the `op` that takes over or None, and a `reason`.
+        A `Site` for each, in the program's order. They print as a table that groups equal sites
+        under their reasons, and counts how many are fused, only moved to a jaxops op, or left.
 
     Examples:
         >>> table, bags = jax.numpy.ones((9, 4)), jax.numpy.ones((2, 3), int)
         >>> [site] = explain(lambda table, bags: table[bags].sum(1), table, bags)
-        >>> site.pattern, site.op
-        ('gather and sum', 'gather_reduce')
+        >>> site.pattern, site.op, site.sizes
+        ('gather and sum', 'gather_reduce', '6 rows of 4 from 9')
     """
     _check_callable("explain", f)
     known = (option for function, option in _DETERMINISTIC.items() if function is f)
@@ -104,11 +106,8 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sites:
 
         jax.eval_shape(walked, Packed.of((args, kwargs)))
 
-    _with_objects(trace, (*owner, *args), kwargs, update=False)
-    return Sites(
-        Site(source_of(eqn), x.pattern, x.op if isinstance(x, Rewrite) else None, x.reason)
-        for eqn, x in walk.found
-    )
+    _called(function, trace, (*owner, *args), kwargs, update=False)
+    return Sites(site_of(eqn, answer) for eqn, answer in walk.found)
 
 
 def _check_callable(op: str, f: Any) -> None:
@@ -116,7 +115,19 @@ def _check_callable(op: str, f: Any) -> None:
         raise TypeError(f"{op}: f must be a function; got {type(f).__name__}.")
 
 
-def _with_objects(run: Callable[..., Any], args: tuple, kwargs: Any, update: bool) -> Any:
-    if nnx.objects_in((args, kwargs)):
-        return nnx.on_objects(functools.partial(run, True), args, kwargs, update)
-    return run(False, args, kwargs)
+def _holds_only_options(f: Any) -> bool:
+    """Whether `f` is a pytree with Python numbers and no arrays, as `equinox.filter_grad` makes."""
+    leaves = jax.tree.leaves(f)
+    return any(isinstance(x, int | float) for x in leaves) and not any(map(is_array, leaves))
+
+
+def _called(f: Any, run: Callable[..., Any], args: tuple, kwargs: Any, update: bool) -> Any:
+    """A call of `run`, which stands for `f`, and is first told whether there are NNX objects."""
+    with (
+        libraries.watching_linen(f),
+        libraries.advising_on_nnx(),
+        libraries.refusing_numpyro_sites(),
+    ):
+        if nnx.objects_in((args, kwargs)):
+            return nnx.on_objects(functools.partial(run, True), args, kwargs, update)
+        return run(False, args, kwargs)

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
+from jaxops._accelerate.libraries import check_not_linen
 from jaxops._accelerate.snapshots import key_of
 
 _ARRAY = object()
@@ -136,6 +137,7 @@ def check_hashable(f: Callable[..., Any], arguments: Packed) -> None:
         try:
             hash(leaf)
         except TypeError:
+            check_not_linen(leaf)
             name = next(name for name, x in _named_leaves(f, *arguments.unpacked()) if x is leaf)
             raise TypeError(
                 "accelerate: a leaf of the arguments that is not an array is static, and must be "

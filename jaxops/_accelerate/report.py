@@ -1,14 +1,25 @@
 """What `explain` returns."""
 
+import collections
 import dataclasses
 import functools
+import glob
+import math
 import os
+import re
+import sys
 import sysconfig
+import textwrap
 from typing import Any
 
 from jaxops._accelerate.graph import JAX_FOLDER, Equation
+from jaxops._accelerate.primitives import name_of
+from jaxops._accelerate.rewrite import Leave, Rewrite
 
 _OURS = os.path.dirname(__file__) + os.sep
+_FUSING_OPS = {"gather_reduce", "segment_softmax"}
+_OUTCOMES = "Fused into {}", "Moved to {}", "Left"
+_WIDTH, _PATH_WIDTH = 100, 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,25 +31,93 @@ class Site:
         pattern: what the program does there.
         op: the name of the jaxops function that takes over, or None.
         reason: why it does, or why the site is left alone.
+        library: the file and the line in the installed package that `source` calls, or None.
+        sizes: how much it reads or writes, such as "1.3M rows of 128 into 169k".
+        fused: whether `op` replaces several steps, and does not store the rows between them.
     """
 
     source: str
     pattern: str
     op: str | None
     reason: str
+    library: str | None = None
+    sizes: str = ""
+    fused: bool = False
 
 
 class Sites(tuple[Site, ...]):
-    """A sequence of `Site`s, which prints as a table."""
+    """A sequence of `Site`s. It prints as a table, in which equal sites share a row."""
 
     def __repr__(self) -> str:
         if not self:
             return "There is no gather, scatter or phase factor in this function."
-        here = os.getcwd() + os.sep
-        rows = [("source", "pattern", "op", "reason")]
-        rows += [(s.source.removeprefix(here), s.pattern, s.op or "-", s.reason) for s in self]
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        counts = collections.Counter(sorted(self, key=_outcome))
+        rows = {
+            s: (f"{n} ×", _short(s.source), _short(s.library or ""), s.pattern, s.sizes)
+            for s, n in counts.items()
+        }
+        widths = [max(map(len, column)) for column in zip(*rows.values())]
+        sections = collections.defaultdict(list)
+        for site, (count, *cells) in rows.items():
+            reason = re.sub(r"\S+\.py:\d+", lambda place: _short(place[0]), site.reason)
+            line = "  ".join(cell.ljust(width) for cell, width in zip(cells, widths[1:]) if width)
+            heading = f"{_OUTCOMES[_outcome(site)].format(site.op)}: {reason}."
+            sections[heading].append(f"  {count:>{widths[0]}} {line}".rstrip())
+        fused, moved, left = map([*map(_outcome, self)].count, range(3))
+        total = f"{fused} fused, {moved} only moved to a jaxops op, {left} left"
+        parts = ["\n".join([textwrap.fill(k, _WIDTH), *lines]) for k, lines in sections.items()]
+        return "\n".join([*parts, f"{len(self)} site{'s' * (len(self) > 1)}: {total}."])
+
+
+def _outcome(site: Site) -> int:
+    """The site's position in `_OUTCOMES`."""
+    return 2 if site.op is None else 0 if site.fused else 1
+
+
+def site_of(eqn: Equation, answer: Rewrite | Leave) -> Site:
+    """What `explain` says of a pattern's answer for an equation."""
+    op = answer.op if isinstance(answer, Rewrite) else None
+    steps = [*getattr(answer, "covers", ()), *getattr(answer, "absorbs", ())]
+    source, eqns = source_of(eqn), [eqn, *steps]
+    library = next((line for own, line in map(_lines, eqns) if line and own == source), None)
+    fused = op in _FUSING_OPS or bool(steps)
+    return Site(source, answer.pattern, op, answer.reason, library, _sizes(eqns), fused)
+
+
+def _sizes(eqns: list[Equation]) -> str:
+    """The sizes of the first gather or scatter among these, or else of the first result."""
+    for eqn in eqns:
+        name, dims = name_of(eqn), eqn.params.get("dimension_numbers")
+        if name == "gather":
+            window, indexed, way = eqn.params["slice_sizes"], dims.start_index_map, "from"
+        elif name.partition("-")[0] == "scatter":
+            window = [eqn.invars[2].aval.shape[d] for d in dims.update_window_dims]
+            indexed, way = dims.scatter_dims_to_operand_dims, "into"
+        else:
+            continue
+        table, indices = (atom.aval.shape for atom in eqn.invars[:2])
+        places = math.prod(table[d] for d in (*indexed, *dims.operand_batching_dims))
+        count, width = math.prod(indices[:-1]), math.prod(window)
+        what = (
+            _many(count, "element") if width == 1 else f"{_many(count, 'row')} of {_about(width)}"
+        )
+        return f"{what} {way} {_about(places)}"
+    shapes = [v.aval.shape for v in eqns[0].outvars if hasattr(v.aval, "shape")]
+    return _many(math.prod(shapes[0]), "element") if shapes else ""
+
+
+def _many(count: Any, noun: str) -> str:
+    return f"{_about(count)} {noun}{'s' * (count != 1)}"
+
+
+def _about(count: Any) -> str:
+    """A count in at most four characters, such as 4096, 169k or 1.3M. It may be symbolic."""
+    if not isinstance(count, int) or count < 10_000:
+        return str(count)
+    for power, prefix in enumerate("kMGT", 1):
+        if (scaled := count / 1000**power) < 999.5:
+            return f"{scaled:.{scaled < 9.95:d}f}{prefix}"
+    return f"{count:.0e}"
 
 
 @functools.cache
@@ -48,9 +127,40 @@ def is_installed(path: str) -> bool:
     return is_standard or "site-packages" in path or "dist-packages" in path
 
 
+@functools.cache
+def _package_of(path: str) -> str | None:
+    """The package that holds a file, if an installer put it on the import path."""
+    for folder in sorted(map(os.path.abspath, sys.path), key=len, reverse=True):
+        if path.startswith(folder + os.sep):
+            package, is_inside, _ = path.removeprefix(folder + os.sep).partition(os.sep)
+            return package if is_inside and glob.glob("*.dist-info", root_dir=folder) else None
+    return None
+
+
+def _lines(eqn: Equation) -> tuple[str, str | None]:
+    """The `Site.source` and the `Site.library` of an equation."""
+    frames: Any = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    libraries: list[str] = []
+    for frame in frames:
+        path, line = frame.file_name, f"{frame.file_name}:{frame.line_num}"
+        if path.startswith((JAX_FOLDER, _OURS)):
+            continue
+        if _package_of(path):
+            libraries.append(line)
+        elif not is_installed(path):
+            return line, next(iter(libraries), None)
+    return next(iter(libraries), "unknown"), None
+
+
 def source_of(eqn: Equation) -> str:
     """The `Site.source` of an equation. Failing a line of the user's, it is a library's."""
-    frames: Any = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
-    frames = [frame for frame in frames if not frame.file_name.startswith((JAX_FOLDER, _OURS))]
-    frame = min(frames, key=lambda frame: is_installed(frame.file_name), default=None)
-    return f"{frame.file_name}:{frame.line_num}" if frame else "unknown"
+    return _lines(eqn)[0]
+
+
+def _short(place: str) -> str:
+    """A file and a line, without the folders that would make the table too wide."""
+    name = os.path.basename(place)
+    if package := _package_of(place.rpartition(":")[0]):
+        return os.path.join(package, name)
+    relative = place.removeprefix(os.getcwd() + os.sep)
+    return relative if len(relative) <= _PATH_WIDTH else name

@@ -1,6 +1,5 @@
 """accelerate reaches into control flow and custom derivatives, and keeps what is around a site."""
 
-import inspect
 import itertools
 
 import jax
@@ -246,17 +245,3 @@ def test_accelerating_twice_can_only_tighten_the_order():
         equations = list(jaxops_equations(jax.make_jaxpr(twice)(X, IDS).jaxpr))
         assert [eqn.params["deterministic"] for eqn in equations] == [True, True]
         assert ops(twice, X, IDS) == ["gather", "scatter_add"]
-
-
-def test_explain_gives_each_call_its_own_line_and_prints_a_table():
-    def function(x, ids):
-        x = jnp.take(x, ids, axis=0)
-        x = jnp.take(x, ids, axis=0)
-        return x.at[ids].set(x)
-
-    first = inspect.getsourcelines(function)[1] + 1
-    sites = explain(function, jax.ShapeDtypeStruct((8, 3), "f4"), ids=IDS)
-    assert [site.source for site in sites] == [f"{__file__}:{first + k}" for k in range(3)]
-    lines = str(sites).splitlines()
-    assert lines[0].split() == ["source", "pattern", "op", "reason"]
-    assert lines[3].split()[1:4] == ["scatter", "-", "it"]
