@@ -101,7 +101,7 @@ def _workloads(names: Sequence[str]) -> Iterable[tuple[str, Workload]]:
         try:
             work = CASES[name]()
         except ImportError as error:
-            _show(f"{name:<42}skipped: {error}. It needs the extra jaxops[bench].")
+            _show(f"{name:<42}skipped, as a library of jaxops[bench] did not import: {error}")
         else:
             yield name, work
 

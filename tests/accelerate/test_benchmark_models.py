@@ -20,7 +20,7 @@ def test_a_missing_library_skips_its_case_and_the_others_go_on(tmp_path, capsys,
     assert row["case"] == "model/ndimage/registration"
     assert min(row["seconds"], row["deterministic_seconds"], row["jax"]["as written"]) > 0
     assert list(row["deterministic_build_seconds"]) == ["trace", "lower", "compile"]
-    assert "skipped: import of jraph halted" in capsys.readouterr().out
+    assert "did not import: import of jraph halted" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("factor", [1.01, np.nan])
