@@ -21,7 +21,7 @@ from jaxops._math import fixed_point
 from jaxops._math.dtypes import working_dtype
 from jaxops._sums import costs, in_lax, products
 from jaxops._sums.in_steps import Blocks, ComplexWeights, Gathered, SoftmaxInSteps
-from jaxops._sums.on_cpu import CpuRuns, CpuTables
+from jaxops._sums.on_cpu import CpuBuckets, CpuRuns, CpuTables
 from jaxops._sums.on_gpu import GpuRuns, IntegerSums
 from jaxops._sums.on_tpu import TpuRuns
 from jaxops._sums.problem import Method, Problem
@@ -359,16 +359,25 @@ _LONG_TASK_COST = 2**21
 _NARROW_ON_CPU = 16
 """Up to this many real numbers in a row, float64 tables are faster than a sort."""
 _TABLES_BYTES = 24 * 2**20
-"""The most memory for those tables, unless two take more. The C library keeps blocks of this size
+"""The most memory for those tables. The C library keeps blocks of this size
 for the next call, but returns those over 32 MiB, whose page faults then cost more than the sum."""
+_CACHED_SUMS = 2**15
+"""A float64 table of this size stays in a core's second cache."""
+_BUCKET_SUMS = 2**13
+"""The most sums of a bucket. Their table is on the thread's stack."""
 
 
 def _cpu_wins(problem: Problem, target: Target) -> bool:
-    _, _, size, count, _ = problem.extents
+    _, _, size, count, width = problem.extents
     if problem.source is None and 1 in (count, size):
         return False  # XLA fuses these with their neighbours.
     if problem.reduction == DOT or size == 1:
         return problem.elements >= _TINY and not _reads_little(problem, target, 8)
+    # XLA's scatter fuses with what makes its updates, and needs no sort and no second table.
+    is_plain = not (problem.deterministic and _is_inexact(problem)) and problem.source is None
+    is_thin = width <= _NARROW_ON_CPU and count < 4 * size
+    if is_plain and problem.terms == working_dtype(problem.dtype):
+        return problem.elements >= 2**20 and not is_thin
     is_tiny = max(problem.elements, math.prod(problem.shape)) < _TINY
     return not (is_tiny and count < 2 * _partial_terms(problem.dtype))
 
@@ -379,27 +388,36 @@ def _on_cpu(problem: Problem) -> Method:
     members, edges = batch * outer, batch * count
     cost = members * (count * (width + _EDGE_COST) + size * width * (not problem.has_base))
     tasks = min(math.ceil(cost / _TASK_COST), max(64, cost // _LONG_TASK_COST), 1024)
+    tasks = tasks if tasks > 3 else 1  # Waking a thread takes longer than so little work.
     if problem.reduction == DOT:
         return products.CpuProducts(math.ceil(edges / tasks))
     if problem.reduction == "softmax":
         return SoftmaxInSteps(*map(_on_cpu, SoftmaxInSteps.steps(problem)))
-    if width <= _NARROW_ON_CPU and size <= 4 * count and not problem.grouped:
-        # Each table is cleared and added up, so it needs several edges to each of its rows.
-        tables = min(tasks, max(2, _TABLES_BYTES // (8 * size * width)))
-        parts = max(1, min(tables // members, max(2, count // (4 * size))))
-        return CpuTables(partial_tables.Shares(parts, tables))
+    sums, is_dense = size * width, count >= 4 * size
+    if width <= _NARROW_ON_CPU and not problem.bags:
+        fits = 16 * sums <= _TABLES_BYTES if is_dense else sums <= min(_CACHED_SUMS, 16 * count)
+        if fits and (tasks == 1 or not problem.grouped):
+            # Each table is cleared and added up, so it needs several edges to each of its rows.
+            tables = min(tasks, _TABLES_BYTES // (8 * sums))
+            parts = max(1, min(tables // members, max(2, count // (4 * size))))
+            return CpuTables(partial_tables.Shares(parts, tables))
+        # Runs are better if they are long, or if most of the table is only cleared or left alone.
+        if not (is_dense and problem.grouped) and sums <= (8 if problem.has_base else 128) * count:
+            skipped = min(_BUCKET_SUMS // width, -(-batch * size * outer // tasks)).bit_length() - 1
+            return CpuBuckets(_sort_on_cpu(problem, skipped), tasks)
     span = max(256, 2 ** (outer * edges // tasks - 1).bit_length())
     shares = reduce_runs.Shares(tasks, span)
     return CpuRuns(None if problem.bags else _sort_on_cpu(problem), shares)
 
 
-def _sort_on_cpu(problem: Problem) -> Sort:
+def _sort_on_cpu(problem: Problem, skipped: int = 0) -> Sort:
     """A pass takes some 3 ns for each edge, and threads that share it wait for each other twice."""
     batch, _, size, count, _ = problem.extents
-    edges, bits = batch * count, (batch * size).bit_length()
-    if edges <= 2**17 and bits <= min(16, edges.bit_length() + 1):
-        return Sort(chunks=1, bits=bits)
+    edges, bits = batch * count, (-(-batch * size >> skipped)).bit_length()
+    # Threads would need a second pass for many bits.
+    if edges <= 2**17 and 9 < bits <= min(16, edges.bit_length() + 1):
+        return Sort(1, bits, skipped)
     # Edges that are in order are only looked at, which is too quick to be worth many threads.
     chunks = min(math.ceil(edges / (2**17 if problem.grouped else 2**14)), 64)
     # Threads would share cache lines if a chunk had few edges for each digit.
-    return Sort(chunks, min(11, max(8, (edges // chunks).bit_length() - 6)))
+    return Sort(chunks, min(11, max(8, (edges // chunks).bit_length() - 6)), skipped)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.target import Target
-from jaxops._kernels.cpu import partial_tables, reduce_runs, sort
+from jaxops._kernels.cpu import buckets, partial_tables, reduce_runs
+from jaxops._kernels.cpu.sort import Order, Sort
 from jaxops._math.indexing import Resolver
 from jaxops._sums.problem import OUTER, Method, Operands, Problem
 
@@ -22,6 +23,17 @@ def _result(problem: Problem, operands: Operands) -> Array | jax.ShapeDtypeStruc
     return problem.flat_table(operands.base).reshape(problem.table_shape)
 
 
+def _sorted(sort: Sort, target: Target, problem: Problem, targets: Array) -> tuple[Order, Resolver]:
+    """The edges in the order of their rows, which count on through the batch."""
+    batch, _, size, _, _ = problem.extents
+    if batch == 1:
+        indices, resolve = problem.resolve.for_kernel(problem.listed(targets).reshape(-1))
+    else:
+        indices = problem.flat_rows(problem.resolve(targets), problem.shape[: len(problem.edges)])
+        resolve = Resolver(batch * size)
+    return sort(target, indices, resolve), resolve
+
+
 @dataclasses.dataclass(frozen=True)
 class CpuRuns(Method):
     """A segmented reduction, which keeps a row's sum in registers and writes it once.
@@ -30,24 +42,38 @@ class CpuRuns(Method):
         sort: what puts the edges in the order of their rows. Bags need none.
     """
 
-    sort: sort.Sort | None
+    sort: Sort | None
     shares: reduce_runs.Shares
 
     def run(self, target: Target, problem: Problem, operands: Operands) -> list[Array]:
-        batch, _, size, _, _ = problem.extents
-        targets, order, resolve = operands.targets, None, Resolver(batch * size)
+        order: tuple[Order | None, Resolver]
         if self.sort is None:
-            operands = operands._replace(sources=jnp.where(targets == 0, operands.sources, -1))
-        elif batch == 1:
-            indices, resolve = problem.resolve.for_kernel(problem.listed(targets).reshape(-1))
-            order = self.sort(target, indices, resolve)
+            sources = jnp.where(operands.targets == 0, operands.sources, -1)
+            operands, order = (
+                operands._replace(sources=sources),
+                (None, Resolver(problem.extents.batch)),
+            )
         else:
-            rows = problem.flat_rows(problem.resolve(targets), problem.shape[: len(problem.edges)])
-            order = self.sort(target, rows, resolve)
-        terms, result = problem.flat_terms(operands), _result(problem, operands)
-        table = reduce_runs.reduce_runs(
-            target, self.shares, problem.reduction, terms, order, resolve, result
-        )
+            order = _sorted(self.sort, target, problem, operands.targets)
+        arrays = problem.flat_terms(operands), *order, _result(problem, operands)
+        table = reduce_runs.reduce_runs(target, self.shares, problem.reduction, *arrays)
+        return [problem.restored(table, OUTER)]
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuBuckets(Method):
+    """Sorts the edges into buckets of rows, and scatters each into a small float64 table.
+
+    The rows of a bucket differ only in the bits that the sort skips.
+    """
+
+    sort: Sort
+    tasks: int
+
+    def run(self, target: Target, problem: Problem, operands: Operands) -> list[Array]:
+        order = _sorted(self.sort, target, problem, operands.targets)
+        arrays = problem.flat_terms(operands), *order, _result(problem, operands)
+        table = buckets.reduce(target, self.tasks, self.sort.skipped, problem.reduction, *arrays)
         return [problem.restored(table, OUTER)]
 
 

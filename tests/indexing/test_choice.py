@@ -79,12 +79,13 @@ TABLE = {
     ),
     "either order, thinly spread": (
         segments(M, 1, M, deterministic=None),
-        *("CpuTables", "Scatter", "StagedSums"),
+        *("CpuBuckets", "Scatter", "StagedSums"),
     ),
     "either order, small": (
         messages(34000, 64, 4000, deterministic=None),
         *("CpuRuns", "Gathered(Scatter)", "Gathered(StagedSums)"),
     ),
+    "thin, in any order": (segments(M, 1, M, deterministic=False), *["Scatter"] * 2, "StagedSums"),
     "integers": (segments(M, 1, 10**5, "int32"), "CpuTables", "Scatter", "Scatter"),
     "a small maximum": (segments(999, 8, 99, reduction="max"), "CpuTables", "Scatter", "Scatter"),
     "in place": (

@@ -20,7 +20,7 @@ from jaxops._kernels.cpu.offsets import segment_ids
 from jaxops._kernels.cpu.sort import Sort
 from jaxops._math.indexing import Extents, Resolver
 from jaxops._sums.in_steps import ComplexWeights
-from jaxops._sums.on_cpu import CpuRuns, CpuTables
+from jaxops._sums.on_cpu import CpuBuckets, CpuRuns, CpuTables
 from jaxops._sums.products import DOT, CpuProducts
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="These are a CPU's kernels.")
@@ -71,6 +71,15 @@ def test_tables(kind, number):
     rng = np.random.default_rng([SEED, number, len(kind), 1])
     shares = partial_tables.Shares(pick(rng, [1, 1, 2, 5]), pick(rng, [1, 2, 4]))
     check_as_built(number, CpuTables(shares), *draw_any(rng, NARROW_ROWS, kind))
+
+
+@generated(6)
+@pytest.mark.parametrize("kind", ["scatter", "edges"])
+def test_buckets(kind, number):
+    rng = np.random.default_rng([SEED, number, len(kind), 4])
+    sort = Sort(pick(rng, [1, 3]), pick(rng, [2, 8]), skipped=pick(rng, [0, 2, 5, 9]))
+    method = CpuBuckets(sort, tasks=pick(rng, [1, 2, 7]))
+    check_as_built(number, method, *draw_any(rng, NARROW_ROWS, kind))
 
 
 @generated(8)

@@ -4,7 +4,9 @@ A sum's tables are float64, so it does not drift. They are added in a fixed orde
 """
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,7 +21,6 @@ from jaxops._kernels.cpu.rows import (
     combine,
     is_below,
     load_offset,
-    prefetch_distance,
     sum_dtype,
 )
 from jaxops._kernels.cpu.tasks.launch import launch
@@ -53,6 +54,27 @@ class Shares:
     tables: int
 
 
+def add_row(reduction: str, table: Buffer, at: Array, term: Array) -> None:
+    table.store(at, combine(reduction, table.load(at, term.size), term.astype(table.dtype)))
+
+
+def write_sums(
+    read: Callable[[Any, int], Array],
+    first: Any,
+    stop: Any,
+    result: Buffer,
+    offset: Any,
+    adds: bool,
+) -> None:
+    """Writes or adds a range of ``read(at, lanes)`` to the result, from `offset` on."""
+
+    def step(at: Any, lanes: int) -> None:
+        base = result.load(offset + at, lanes) if adds else None
+        result.store(offset + at, added_to(base, read(at, lanes), result.dtype))
+
+    in_vectors(first, stop, 16, step)
+
+
 def _kernel(
     processor: Processor,
     parts: int,
@@ -67,7 +89,6 @@ def _kernel(
     (batch, count), (tasks, stride) = targets.shape, tables.shape
     reader = Reader(processor, reduction, terms, result.dtype, whole=True)
     members, sums, share = reader.outer * batch, size * width, math.ceil(count / parts)
-    row_bytes = width * terms.table.dtype.itemsize
 
     def scatter(table: Any, member: Any, part: Any) -> None:
         outer, own = divide(member, batch)
@@ -77,34 +98,31 @@ def _kernel(
                 return load_offset(targets, entry)
             return resolve(targets.load(entry)).astype(np.int64)
 
-        def add(row: Array, term: Array) -> None:
-            at = table * stride + row * width
-            tables.store(at, combine(reduction, tables.load(at, width), term.astype(tables.dtype)))
-
         def step(entry: Array) -> None:
-            ahead = jnp.minimum(entry + prefetch_distance(row_bytes), targets.size - 1)
-            if terms.sources and reader.rows * row_bytes > CACHED_BYTES:
-                reader.prefetch(outer, ahead, 0)
+            ahead = jnp.minimum(entry + reader.distance, targets.size - 1)
+            if terms.sources:
+                reader.prefetch(outer, lambda: ahead, 0)
             if stride * tables.dtype.itemsize > 2 * CACHED_BYTES:
                 tables.prefetch(table * stride + load_offset(targets, ahead) * width, width)
             row = row_of(entry)
-            place = outer, own * size + row, entry, 0
-            when(is_below(row, size), lambda: reader.with_term(*place, lambda x: add(row, x), None))
+            add = functools.partial(add_row, reduction, tables, table * stride + row * width)
+            when(
+                is_below(row, size),
+                lambda: reader.with_term(outer, own * size + row, entry, 0, add),
+            )
 
         tables.fill(table * stride, table * stride + sums, reader.identity[0])
         first = jnp.asarray(own * count + part * share)
         each(first, jnp.minimum(first + share, (own + 1) * count), step)
 
     def merge(table: Any, member: Any, first: Any, stop: Any) -> None:
-        def step(at: Any, lanes: int) -> None:
+        def read(at: Any, lanes: int) -> Array:
             def with_part(k: Any, total: Array) -> Array:
                 return combine(reduction, total, tables.load((table + k) * stride + at, lanes))
 
-            total = loop(1, parts, with_part, tables.load(table * stride + at, lanes))
-            base = result.load(member * sums + at, lanes) if in_place else None
-            result.store(member * sums + at, added_to(base, total, result.dtype))
+            return loop(1, parts, with_part, tables.load(table * stride + at, lanes))
 
-        in_vectors(first, stop, 16, step)
+        write_sums(read, first, stop, result, member * sums, in_place)
 
     def whole_members(task: Any) -> None:
         def one(member: Any) -> None:

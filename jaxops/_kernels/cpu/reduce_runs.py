@@ -7,7 +7,6 @@ span that lies within one run, and the run's own task then reads one row for it.
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,23 +16,19 @@ from jax import Array, lax
 
 from jaxops._core.target import Processor, Target
 from jaxops._kernels.cpu.rows import (
-    CACHED_BYTES,
     Reader,
     combine,
-    load_offset,
     prefetch_distance,
     sum_dtype,
 )
-from jaxops._kernels.cpu.sort import Order, load_rows
+from jaxops._kernels.cpu.sort import Order, Sorted, load_rows
 from jaxops._kernels.cpu.tasks.launch import launch
 from jaxops._kernels.cpu.tasks.program import (
     Buffer,
     Phase,
-    bisect,
     branch,
     divide,
     each,
-    either,
     local,
     loop,
     repeat,
@@ -47,8 +42,6 @@ from jaxops._math.reductions import REDUCTIONS
 _CHUNK = 64
 """The most terms of a running float32 sum, which is then off by 6e-7 at worst. The sums of a longer
 run's chunks are added in float64."""
-_CACHED_ENTRIES = 2**12
-"""Lists of this length stay in the first cache, so they can be read in any order."""
 _LANES = 32
 """The end of a run is sought in this many entries at a time."""
 
@@ -75,6 +68,9 @@ class _Bags:
     def entry(self, at: Any) -> Any:
         return at
 
+    def prefetch(self, reader: Reader, outer: Any, at: Array, column: Any) -> None:
+        reader.prefetch(outer, lambda: lax.min(at + reader.distance, self.length - 1), column)
+
     def first_row(self, part: Any, parts: int, writes_all: bool) -> Any:
         return divide(part * self.size, parts)[0]
 
@@ -85,44 +81,22 @@ class _Bags:
         return first + self.longest
 
 
-class _Sorted:
-    """Runs that a sort has found. A place in the list is `at`, and the list begins at `start`."""
+class _Runs(Sorted):
+    """Runs that a sort has found."""
 
-    def __init__(self, order: Order, resolve: Resolver) -> None:
-        self.order, self.resolve, self.size = order, resolve, resolve.size
-        self.length = self.longest = order.given.size
-        start = load_offset(order.start, 0)
-        self.is_moved, self.start = start < 0, lax.max(start, 0)
-        self.rows = either(self.is_moved, order.rows, order.given)
-
-    def row(self, at: Any) -> Any:
-        """The row at a place. It is `size` for a dropped entry, and at the end of the list."""
-        return branch(
-            at < self.length, lambda: load_rows(self.rows, self.resolve, at), lambda: self.size
-        )
-
-    def entry(self, at: Any) -> Any:
-        return branch(self.is_moved, lambda: load_offset(self.order.entries, at), lambda: at)
-
-    def _bisect(self, is_before: Callable[[Array, Array], Array]) -> Array:
-        """The first place where ``is_before(at, row)`` does not hold."""
-        rows, resolve = self.rows, self.resolve
-        return bisect(
-            self.start, self.length, lambda at: is_before(at, load_rows(rows, resolve, at))
-        )
+    @property
+    def longest(self) -> int:
+        return self.length
 
     def first_row(self, part: Any, parts: int, writes_all: bool) -> Any:
         """Where one of several equal parts of the work begins. A row costs as much as an entry."""
         if isinstance(part, int):
             return part * self.size // parts
         goal = divide(part * (self.length + self.size * writes_all), parts)[0]
-        at = self._bisect(lambda at, row: at + row * writes_all < goal)
+        at = self.bisect(lambda at, row: at + row * writes_all < goal)
         before = branch(at > self.start, lambda: self.row(at - 1), lambda: 0)
         row = lax.min(self.row(at), lax.max(before, goal - at))
         return jnp.where(part == parts, self.size, row)
-
-    def first_of(self, row: Any) -> Any:
-        return self._bisect(lambda _, own: own < row)
 
     def end_of(self, row: Array, first: Array) -> Any:
         def count(at: Array, lanes: int) -> tuple:
@@ -146,25 +120,11 @@ class _Reducer:
         self.reader, self.runs, self.span, self.spans = reader, runs, span, spans
         self.columns, self.table = reader.columns, reader.terms.table
 
-    def _prefetch(self, outer: Any, at: Array, column: Any) -> None:
-        terms, runs, itemsize = self.reader.terms, self.runs, self.table.dtype.itemsize
-        ahead = prefetch_distance(self.columns.width * itemsize)
-        if self.table.size * itemsize > CACHED_BYTES:
-            self.reader.prefetch(outer, runs.entry(lax.min(at + ahead, runs.length - 1)), column)
-
-        def prefetch_lists() -> None:
-            entry = load_offset(runs.order.entries, lax.min(at + 2 * ahead, runs.length - 1))
-            for lists in filter(None, (terms.sources, terms.weights)):
-                lists.prefetch(entry * (lists.size // runs.length))
-
-        if isinstance(runs, _Sorted) and terms.sources and runs.length > _CACHED_ENTRIES:
-            when(runs.is_moved, prefetch_lists)
-
     def _fold(self, outer: Any, row: Any, first: Any, stop: Any, column: Any) -> Array:
         """The running reduction of a stretch of the list, for one block of columns."""
 
         def step(at: Array, total: Array) -> Array:
-            self._prefetch(outer, at, column)
+            self.runs.prefetch(self.reader, outer, at, column)
             return self.reader.with_term(
                 outer,
                 row,
@@ -273,7 +233,7 @@ class _Reducer:
         def step(state: tuple) -> tuple:
             done, first = state
             row = lax.min(runs.row(first), rows[1])
-            if not in_place and isinstance(runs, _Sorted):
+            if not in_place and isinstance(runs, _Runs):
                 [empty] = REDUCTIONS[self.reader.reduction].identity(result.dtype)
                 when(done < row, lambda: result.fill(offset(done), offset(row), empty))
             return row + 1, branch(row < rows[1], lambda: of_run(row, first), lambda: first)
@@ -293,7 +253,7 @@ def _kernel(
 ) -> list[Phase]:
     terms, order = operands
     slices = terms.table.shape[0]
-    runs = _Sorted(order, resolve) if order else _Bags(terms.sources.size, resolve.size)
+    runs = _Runs(order, resolve) if order else _Bags(terms.sources.size, resolve.size)
     reducer = _Reducer(Reader(processor, reduction, terms, result.dtype), runs, shares.span, spans)
     # A task takes a part of one outer slice, or several whole slices.
     parts, together = math.ceil(shares.tasks / slices), math.ceil(slices / shares.tasks)

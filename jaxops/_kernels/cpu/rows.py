@@ -124,6 +124,7 @@ class Reader:
     Attributes:
         working: the dtype of a term.
         identity: a block that has no terms.
+        distance: how many entries ahead to prefetch.
     """
 
     def __init__(
@@ -141,6 +142,7 @@ class Reader:
         most //= 1 + (terms.ties is not None and not whole)
         self.columns = Columns.of(width, terms.weights.shape[1] if terms.weights else 1, most)
         self.identity = np.full(self.columns.length, *REDUCTIONS[reduction].identity(self.working))
+        self.distance = prefetch_distance(width * terms.table.dtype.itemsize)
         length = self.columns.length
         is_one_head = length <= self.columns.head_width
         self._pairs = not whole and is_one_head and can_pair(terms, length, self.working)
@@ -149,15 +151,23 @@ class Reader:
         """A block of terms, or of their sums, with its columns in their own order."""
         return block.reshape(2, -1).T.reshape(-1) if self._pairs else block
 
-    def prefetch(self, outer: Any, entry: Any, column: Any) -> None:
-        """Starts to fetch the block of an entry's source."""
-        source = load_offset(self.terms.sources, entry) if self.terms.sources else entry
-        first = (outer * self.rows + source) * self.columns.width + column
-        for table in self.terms.table, *(self.terms.ties or ())[:1]:
-            table.prefetch(first, self.columns.length)
+    def prefetch(self, outer: Any, entry: Callable[[], Array], column: Any) -> None:
+        """Starts to fetch a block of the source of ``entry()``, unless the table is small."""
+        terms = self.terms
+        if terms.table.size * terms.table.dtype.itemsize > CACHED_BYTES:
+            source = load_offset(terms.sources, entry()) if terms.sources else entry()
+            first = (outer * self.rows + source) * self.columns.width + column
+            for table in terms.table, *(terms.ties or ())[:1]:
+                table.prefetch(first, self.columns.length)
 
     def with_term(
-        self, outer: Any, row: Any, entry: Any, column: Any, add: Callable[[Array], Any], other: Any
+        self,
+        outer: Any,
+        row: Any,
+        entry: Any,
+        column: Any,
+        add: Callable[[Array], Any],
+        other: Any = None,
     ) -> Any:
         """``add(term)``, or `other` if the entry has no term. `row` is its row in the result."""
         terms, columns = self.terms, self.columns

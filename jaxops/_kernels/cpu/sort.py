@@ -16,13 +16,24 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.target import Processor, Target
-from jaxops._kernels.cpu.rows import load_offset
+from jaxops._kernels.cpu.rows import Reader, load_offset
 from jaxops._kernels.cpu.tasks.launch import launch
-from jaxops._kernels.cpu.tasks.program import Buffer, Phase, each, local, loop, when
+from jaxops._kernels.cpu.tasks.program import (
+    Buffer,
+    Phase,
+    bisect,
+    branch,
+    each,
+    either,
+    local,
+    loop,
+    when,
+)
 from jaxops._math.indexing import Resolver
 
 _LANES = 16
-_CACHED_ENTRIES = 2**17
+_FIRST_CACHE_ENTRIES, _CACHED_ENTRIES = 2**12, 2**17
+"""Lists of these lengths stay in a core's first cache, and in its second."""
 
 
 class Order(NamedTuple):
@@ -55,21 +66,72 @@ def load_rows(buffer: Buffer, resolve: Resolver, at: Any, count: int | None = No
     return lax.convert_element_type(rows, buffer.dtype if count else np.int64)
 
 
+class Sorted:
+    """Reads an `Order` inside a kernel. The sorted list has places `at`, from `start` on."""
+
+    def __init__(self, order: Order, resolve: Resolver) -> None:
+        self.order, self.resolve, self.size = order, resolve, resolve.size
+        self.length = order.given.size
+        start = load_offset(order.start, 0)
+        self.is_moved, self.start = start < 0, lax.max(start, 0)
+        self.rows = either(self.is_moved, order.rows, order.given)
+
+    def row(self, at: Any) -> Any:
+        """The row at a place. It is `size` for a dropped entry, and at the end of the list."""
+        return branch(
+            at < self.length, lambda: load_rows(self.rows, self.resolve, at), lambda: self.size
+        )
+
+    def entry(self, at: Any) -> Any:
+        return branch(self.is_moved, lambda: load_offset(self.order.entries, at), lambda: at)
+
+    def bisect(self, is_before: Callable[[Array, Array], Array]) -> Array:
+        """The first place where ``is_before(at, row)`` does not hold."""
+        rows, resolve = self.rows, self.resolve
+        return bisect(
+            self.start, self.length, lambda at: is_before(at, load_rows(rows, resolve, at))
+        )
+
+    def first_of(self, row: Any) -> Any:
+        return self.bisect(lambda _, own: own < row)
+
+    def prefetch(self, reader: Reader, outer: Any, at: Array, column: Any) -> None:
+        """Starts to fetch a block of a later entry's term, and the lists of a still later one."""
+        terms = reader.terms
+
+        def prefetch_lists() -> None:
+            later = lax.min(at + 2 * reader.distance, self.length - 1)
+            entry = load_offset(self.order.entries, later)
+            for lists in filter(None, (terms.sources, terms.weights)):
+                lists.prefetch(entry * (lists.size // self.length))
+
+        reader.prefetch(
+            outer, lambda: self.entry(lax.min(at + reader.distance, self.length - 1)), column
+        )
+        if terms.sources and self.length > _FIRST_CACHE_ENTRIES:
+            when(self.is_moved, prefetch_lists)
+
+
 @dataclasses.dataclass(frozen=True)
 class Sort:
-    """A task takes one of `chunks` parts of the list, and a pass sorts by up to `bits` bits."""
+    """A task takes one of `chunks` parts of the list, and a pass sorts by up to `bits` bits.
+
+    The last `skipped` bits of the rows are left out of order.
+    """
 
     chunks: int
     bits: int
+    skipped: int = 0
 
     def __call__(self, target: Target, rows: Array, resolve: Resolver) -> Order:
-        size = resolve.size
-        passes = math.ceil(size.bit_length() / self.bits)
-        digit = math.ceil(size.bit_length() / passes)
+        # Dropped entries must come after the last bucket, so they count as a row beyond it.
+        bits = (-(-resolve.size >> self.skipped)).bit_length()
+        passes = math.ceil(bits / self.bits)
+        digit = math.ceil(bits / passes)
         lists = [jax.ShapeDtypeStruct(rows.shape, dtype) for dtype in (rows.dtype, np.int32)]
         start, counts = (jax.ShapeDtypeStruct(x, np.int32) for x in ((1,), (self.chunks, 2**digit)))
         results = [start, counts, *lists * min(passes, 2)]
-        found = launch(target, _sort, rows, results, resolve, passes)
+        found = launch(target, _sort, rows, results, resolve, passes, self.skipped)
         return Order(rows, found[0], *found[2:4])
 
 
@@ -77,6 +139,7 @@ def _sort(
     _: Processor,
     resolve: Resolver,
     passes: int,
+    skipped: int,
     given: Buffer,
     start: Buffer,
     counts: Buffer,
@@ -116,7 +179,8 @@ def _sort(
         start.store(0, jnp.where(is_sorted, place, -1))
 
     def digit_of(number: int, row: Array) -> Array:
-        return (row >> (number * (radix.bit_length() - 1))) & (radix - 1)
+        key = lax.select(row < size, row, row + (2**skipped - 1)) if size % 2**skipped else row
+        return (key >> (skipped + number * (radix.bit_length() - 1))) & (radix - 1)
 
     def count(number: int, rows: Buffer, chunk: Any) -> None:
         def step(at: Array) -> None:
