@@ -1,6 +1,7 @@
 """The methods that are native kernels for the CPU."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +56,7 @@ class CpuRuns(Method):
             )
         else:
             order = _sorted(self.sort, target, problem, operands.targets)
-        arrays = problem.flat_terms(operands), *order, _result(problem, operands)
+        arrays: Any = problem.flat_terms(operands), *order, _result(problem, operands)
         table = reduce_runs.reduce_runs(target, self.shares, problem.reduction, *arrays)
         return [problem.restored(table, OUTER)]
 

@@ -118,7 +118,7 @@ def race(
     Unless `serial`, calls are queued without a wait, which hides an accelerator's launch gaps.
     A contender whose one call outlasts a burst takes part in fewer rounds.
     """
-    rounds, seconds = (5, 0.003) if quick else (33, 0.008) if on_cpu() else (7, 0.016)
+    rounds, seconds = (5, 0.003) if quick else (15, 0.008) if on_cpu() else (7, 0.016)
     fewest, bursts = (1, 2) if quick else (_FEWEST_ROUNDS, 4)
     estimates = {}
     for key, contender in contenders.items():

@@ -64,8 +64,8 @@ def _kernel(
     def work(task: Any) -> None:
         group, part = divide(jnp.asarray(task), parts)
         ends = [divide((part + k) * buckets, parts)[0] for k in (0, 1)]
-        slices = [divide((group + k) * reader.outer, groups)[0] for k in (0, 1)]
-        each(*slices, lambda outer: of_slice(outer, *ends))
+        first, stop = (divide((group + k) * reader.outer, groups)[0] for k in (0, 1))
+        each(first, stop, lambda outer: of_slice(outer, *ends))
 
     return [Phase(groups * parts, work)]
 
