@@ -19,6 +19,7 @@ from jaxops._kernels.cpu.sort import Sort
 from jaxops._kernels.gpu.integer_sums import Atomics
 from jaxops._math import fixed_point
 from jaxops._math.dtypes import working_dtype
+from jaxops._math.indexing import Resolver
 from jaxops._sums import costs, in_lax, products
 from jaxops._sums.in_steps import Blocks, ComplexWeights, Gathered, SoftmaxInSteps
 from jaxops._sums.on_cpu import CpuBuckets, CpuRuns, CpuTables
@@ -164,7 +165,11 @@ def _scatter(problem: Problem, target: Target, **fields: Any) -> in_lax.Scatter:
     is_local = target.platform == "cuda" and not (target.obstacle or target.partitioned)
     by_rows = is_local and bool(problem.row) and count >= 4 * size
     is_unique = problem.unique or count == 1
-    return in_lax.Scatter(is_sorted=is_sorted, is_unique=is_unique, by_rows=by_rows, **fields)
+    # A CPU would make a pass over indices that are their own rows, only to change those it drops.
+    as_given = target.platform == "cpu" and problem.resolve == Resolver(size)
+    return in_lax.Scatter(
+        as_given=as_given, is_sorted=is_sorted, is_unique=is_unique, by_rows=by_rows, **fields
+    )
 
 
 def _extreme_in_lax(problem: Problem, target: Target) -> Method:
@@ -377,7 +382,7 @@ def _cpu_wins(problem: Problem, target: Target) -> bool:
     is_plain = not (problem.deterministic and _is_inexact(problem)) and problem.source is None
     is_thin = width <= _NARROW_ON_CPU and count < 4 * size
     if is_plain and problem.terms == working_dtype(problem.dtype):
-        return problem.elements >= 2**20 and not is_thin
+        return problem.elements >= 2**17 and not is_thin
     is_tiny = max(problem.elements, math.prod(problem.shape)) < _TINY
     return not (is_tiny and count < 2 * _partial_terms(problem.dtype))
 

@@ -38,13 +38,16 @@ class Empty(Method):
 class InLax(Method):
     """A method on the `Lookup` of a problem."""
 
+    def lookup(self, problem: Problem, targets: Array) -> Lookup:
+        return problem.lookup(targets)
+
     def reducer(self, problem: Problem, lookup: Lookup) -> Reducer:
         raise NotImplementedError
 
     def prepare(
         self, target: Target, problem: Problem, operands: Operands
     ) -> Callable[[Array], list[Array]]:
-        reducer = self.reducer(problem, problem.lookup(operands.targets))
+        reducer = self.reducer(problem, self.lookup(problem, operands.targets))
         base = None if operands.base is None else problem.as_table(operands.base)
         return lambda x: [problem.restored(reducer(problem.arranged(x), base))]
 
@@ -64,15 +67,22 @@ class Scatter(InLax):
     Attributes:
         accumulator: the dtype of its table. By default it works in place, in the result's own.
         as_keys: whether a maximum or minimum compares floats as integers.
+        as_given: whether int32 targets need no resolving, since XLA drops those outside the table.
         is_sorted, is_unique: XLA's hints.
         by_rows: whether to keep the table's rows whole in memory.
     """
 
     accumulator: np.dtype | None = None
     as_keys: bool = False
+    as_given: bool = False
     is_sorted: bool = False
     is_unique: bool = False
     by_rows: bool = False
+
+    def lookup(self, problem: Problem, targets: Array) -> Lookup:
+        lookup = problem.lookup(targets)
+        is_spared = self.as_given and targets.dtype == lookup.positions.dtype
+        return lookup._replace(positions=problem.listed(targets)) if is_spared else lookup
 
     def _put(self, problem: Problem, lookup: Lookup, table: Array, updates: Array) -> Array:
         scatter = {"sum": lax.scatter_add, "max": lax.scatter_max, "min": lax.scatter_min}

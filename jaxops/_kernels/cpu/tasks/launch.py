@@ -39,13 +39,12 @@ def _buffer(address: Array, like: ShapedArray, faults: Buffer | None) -> Buffer:
 
 
 def _in_huge_pages(results: Sequence[Buffer]) -> list[Phase]:
-    """On Linux, asks for huge pages for the largest results, as NumPy does for its arrays.
+    """On Linux, asks for huge pages for results of 4 MiB or more, as NumPy does for its arrays.
 
-    The C library maps 32 MiB or more anew for each call, and in small pages the faults can cost
-    more than the kernel.
+    The C library often maps such a block anew for each call, and in small pages the faults can
+    cost more than the kernel.
     """
-    sizes = [x.size * x.dtype.itemsize for x in results]
-    large = [x for x, size in zip(results, sizes) if size >= 2**22 and sum(sizes) >= 2**25]
+    large = [x for x in results if x.size * x.dtype.itemsize >= 2**22]
 
     def advise(_: Any) -> None:
         for x in large:
