@@ -1,18 +1,19 @@
 """One level of a jaxpr, in the form that the patterns read.
 
 `jax.numpy` wraps many of its functions in `jax.jit`. Those calls are opened up here, so that a
-pattern can span them. The user's own calls stay closed.
+pattern can span them, and so are sparse products. The user's own calls stay closed.
 """
 
 import collections
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.extend.core import DropVar, Jaxpr, Literal, Var
 
+from jaxops._accelerate import sparse
 from jaxops._accelerate.primitives import name_of
 
 Atom = Any
@@ -20,12 +21,15 @@ Atom = Any
 Equation = Any
 """A `JaxprEqn`. JAX's annotations do not say that its operands have shapes and dtypes."""
 
+Result = TypeVar("Result")
+
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _SHORT = 8
 """A call with this few equations may be a step of a pattern, as `jax.numpy.einsum` is."""
 
 # These read their operands from memory and write their results there, so nothing fuses with them.
 _UNFUSED = {"dot_general", "conv_general_dilated", "fft", "scan", "while", "optimization_barrier"}
+_WITH_INFINITY = tuple(map(np.dtype, (np.float16, jax.numpy.bfloat16, np.float32, np.float64)))
 
 
 class Scope(NamedTuple):
@@ -35,11 +39,13 @@ class Scope(NamedTuple):
         deterministic: the option of `accelerate`.
         outermost: whether the jaxpr's operands and results are those of the whole function.
         in_loop: whether the jaxpr is, or is inside, the body of a loop.
+        imaginary: the jaxpr's inputs and constants that are known to have no real part.
     """
 
     deterministic: bool
     outermost: bool = False
     in_loop: bool = False
+    imaginary: frozenset[Var] = frozenset()
 
 
 def is_part_of_jax(jaxpr: Jaxpr) -> bool:
@@ -47,9 +53,12 @@ def is_part_of_jax(jaxpr: Jaxpr) -> bool:
     return (jaxpr.debug_info.func_filename or "").startswith(JAX_FOLDER)
 
 
-def _can_open(eqn: Equation, has_sites: Callable[[Jaxpr], bool]) -> bool:
+def _body(eqn: Equation, scope: Scope, has_sites: Callable[[Jaxpr], bool]) -> Jaxpr | None:
+    """The code that takes the place of an equation, or None if it stays closed."""
+    if sparse.is_product(eqn, scope.deterministic):
+        return sparse.in_lax(eqn)
     if name_of(eqn) != "jit" or eqn.effects:
-        return False
+        return None
     called, shardings = (
         eqn.params["jaxpr"],
         eqn.params["in_shardings"] + eqn.params["out_shardings"],
@@ -58,24 +67,22 @@ def _can_open(eqn: Equation, has_sites: Callable[[Jaxpr], bool]) -> bool:
         isinstance(s, jax.sharding.Sharding) for s in shardings
     )
     is_wanted = len(called.eqns) <= _SHORT or has_sites(called.jaxpr)
-    return is_plain and is_wanted and is_part_of_jax(called.jaxpr)
+    return called.jaxpr if is_plain and is_wanted and is_part_of_jax(called.jaxpr) else None
 
 
 def _opened(
-    jaxpr: Jaxpr, names: dict[Var, Atom], call: Any, has_sites: Callable[[Jaxpr], bool]
+    jaxpr: Jaxpr, names: dict[Var, Atom], call: Any, body: Callable[[Equation], Jaxpr | None]
 ) -> Iterator[Equation]:
     """The equations, with the variables in `names` renamed. `call` is the source of the call."""
     for eqn in jaxpr.eqns:
         operands, source = _renamed(eqn.invars, names), eqn.source_info
         if call is not None:  # JAX reuses the jaxpr, so its own tracebacks may be another call's.
             source = call.replace(name_stack=call.name_stack + source.name_stack)
-        if _can_open(eqn, has_sites):
-            inner = eqn.params["jaxpr"].jaxpr
+        if (inner := body(eqn)) is not None:
             own = dict(zip(inner.invars, operands))
-            named = source.replace(
-                name_stack=source.name_stack.extend(f"jit({eqn.params['name']})")
-            )
-            yield from _opened(inner, own, named, has_sites)
+            title = f"jit({eqn.params.get('name', eqn.primitive.name)})"
+            named = source.replace(name_stack=source.name_stack.extend(title))
+            yield from _opened(inner, own, named, body)
             names.update(zip(eqn.outvars, _renamed(inner.outvars, own)))
         elif call is None:
             is_same = all(a is b for a, b in zip(operands, eqn.invars))
@@ -114,7 +121,7 @@ class Graph:
 
     def __init__(self, jaxpr: Jaxpr, scope: Scope, has_sites: Callable[[Jaxpr], bool]) -> None:
         names: dict[Var, Atom] = {}
-        self.program = list(_opened(jaxpr, names, None, has_sites))
+        self.program = list(_opened(jaxpr, names, None, lambda eqn: _body(eqn, scope, has_sites)))
         self.scope, self.results = scope, _renamed(jaxpr.outvars, names)
         self.eqns = needed(self.program, self.results, {})
         self._returned = {a for a in self.results if isinstance(a, Var)}
@@ -122,12 +129,19 @@ class Graph:
         self._users: dict[Var, list[Equation]] = collections.defaultdict(list)
         self._fixed: set[Var] = set()
         self._claimed: set[Var] = set()
+        self._shared: dict[Any, Any] = {}
         for eqn in self.eqns:
             for atom in eqn.invars:
                 if isinstance(atom, Var):
                     self._users[atom].append(eqn)
             if eqn.invars and not eqn.effects and all(map(self.is_fixed, eqn.invars)):
                 self._fixed.update(eqn.outvars)
+
+    def shared(self, analysis: Callable[["Graph"], Result]) -> Result:
+        """``analysis(self)``, which runs once for all the patterns."""
+        if analysis not in self._shared:
+            self._shared[analysis] = analysis(self)
+        return self._shared[analysis]
 
     def maker(self, atom: Atom, *primitives: str) -> Equation | None:
         """The equation that makes `atom`, unless `primitives` are named and it has another."""
@@ -147,15 +161,34 @@ class Graph:
         is_only = len(users) == 1 and var not in self._returned
         return users[0] if is_only and name_of(users[0]) == primitive else None
 
-    def constant(self, atom: Atom) -> Any:
+    def all_users(self, var: Var, count: int) -> Sequence[Equation]:
+        """The equations that use `var`, if there are so many and it is no result."""
+        users = self._users[var]
+        return users if len(users) == count and var not in self._returned else ()
+
+    def constant(self, atom: Atom, depth: int = 2) -> Any:
         """The number that fills `atom`, or None if it is not known."""
         while eqn := self.maker(atom, "broadcast_in_dim", "pvary", "reshape", "copy"):
             atom = eqn.invars[0]
-        return atom.val if isinstance(atom, Literal) and np.ndim(atom.val) == 0 else None
+        if isinstance(atom, Literal):
+            return atom.val if np.ndim(atom.val) == 0 else None
+        eqn = self.maker(atom, "mul", "convert_element_type") if depth else None
+        numbers = [self.constant(x, depth - 1) for x in eqn.invars] if eqn else []
+        others = [x for x in numbers if x is None or x != 1]
+        # Only these come through a product with 1, or a conversion, unchanged in every dtype.
+        exact = (0, np.inf, -np.inf) if atom.aval.dtype in _WITH_INFINITY else (0,)
+        return others[0] if len(others) == 1 and others[0] in exact else None
 
     def is_fixed(self, atom: Atom) -> bool:
         """Whether `atom` is computed from literal numbers alone."""
         return isinstance(atom, Literal) or atom in self._fixed
+
+    def is_stored(self, atom: Atom) -> bool:
+        """Whether `atom` is made outside this jaxpr, or by an equation that nothing fuses with."""
+        while eqn := self.maker(atom, "reshape", "squeeze", "broadcast_in_dim"):
+            atom = eqn.invars[0]
+        eqn = self.maker(atom)
+        return eqn is None or name_of(eqn) in _UNFUSED
 
     def comes_from_memory(self, atom: Atom) -> bool:
         """Whether a kernel could read `atom` at no cost to a fusion."""

@@ -103,7 +103,7 @@ def with_index_checks(eqn: Equation, originals: Sequence[Equation]) -> list[Equa
                 bound(old, *(next(indices) if is_index(x) else _zeros(x) for x in old.invars))
 
     extras = [atom for old in originals for atom in old.invars if is_index(atom)]
-    return with_guarded_result(eqn, repeat, extras) if extras else [eqn]
+    return with_guarded_result(eqn, repeat, extras) if extras and len(eqn.outvars) == 1 else [eqn]
 
 
 def _zeros(atom: Atom) -> Array:

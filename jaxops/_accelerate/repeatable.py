@@ -6,7 +6,9 @@ from typing import Any
 import jax
 
 from jaxops._accelerate.graph import Equation
+from jaxops._accelerate.patterns.one_way import one_way_p
 from jaxops._accelerate.patterns.overwrite import overwrite_p
+from jaxops._accelerate.patterns.stand_in import stand_in_p
 from jaxops._accelerate.primitives import name_of
 
 _ELEMENTWISE = """
@@ -54,7 +56,7 @@ _ANY_ORDER = {f"stablehlo.{name}" for name in ("maximum", "minimum", "and", "or"
 
 def is_repeatable(eqn: Equation) -> bool:
     """Whether the equation and its derivatives are known to have no scatter whose order matters."""
-    return name_of(eqn) in _REPEATABLE or eqn.primitive is overwrite_p
+    return name_of(eqn) in _REPEATABLE or eqn.primitive in (overwrite_p, one_way_p, stand_in_p)
 
 
 def bound(eqn: Equation, *operands: Any) -> list[Any]:

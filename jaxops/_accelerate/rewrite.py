@@ -9,14 +9,14 @@ from jaxops._accelerate.graph import Atom, Equation, Graph
 
 
 class Replacement(NamedTuple):
-    """``function(options, *operands)`` computes the one result of `eqn`.
+    """``function(options, *operands)`` computes the result of `eqn`, or a list of its results.
 
     It is traced once for each value of `options` and each set of types. Its result is given the
     dtype, the weak type and the sharding of the equation's.
     """
 
     eqn: Equation
-    function: Callable[..., Array]
+    function: Callable[..., Array | list[Array]]
     options: Hashable
     operands: Sequence[Atom]
 
@@ -26,6 +26,7 @@ class Rewrite(NamedTuple):
 
     Attributes:
         absorbs: equations that must have no other use, or the site's next pattern is tried.
+        covers: the gathers that the replacements do again, whose indices checkify must still see.
     """
 
     pattern: str
@@ -33,6 +34,7 @@ class Rewrite(NamedTuple):
     reason: str
     replacements: Sequence[Replacement]
     absorbs: Sequence[Equation] = ()
+    covers: Sequence[Equation] = ()
 
 
 class Leave(NamedTuple):

@@ -23,20 +23,28 @@ def spliced_op(eqn: Equation) -> str | None:
     return name.removeprefix(_PREFIX) if name.startswith(_PREFIX) else None
 
 
-def _with_type(function: Callable[..., Array], aval: ShapedArray, *operands: Array) -> Array:
-    if axes := aval.sharding.mesh.explicit_axes:  # The patterns need not carry shardings through.
-        function = jax.sharding.auto_axes(function, axes=axes, out_sharding=aval.sharding)
-        if aval.sharding.mesh.manual_axes:
+def _with_types(function: Callable[..., Any], avals: Any, *operands: Array) -> list[Array]:
+    def listed(*operands: Array) -> list[Array]:
+        return jax.tree.leaves(function(*operands))
+
+    mesh, run = avals[0].sharding.mesh, listed
+    if axes := mesh.explicit_axes:  # The patterns need not carry shardings through.
+        run = jax.sharding.auto_axes(run, axes=axes, out_sharding=[x.sharding for x in avals])
+        if mesh.manual_axes:
             # A residual with automatic axes cannot leave a `shard_map` that has explicit ones.
-            function = jax.checkpoint(function, prevent_cse=False)
-    result = convert(function(*operands), aval.dtype, aval.weak_type)
+            run = jax.checkpoint(run, prevent_cse=False)
+    return list(map(_with_type, run(*operands), avals))
+
+
+def _with_type(result: Array, aval: ShapedArray) -> Array:
+    result = convert(result, aval.dtype, aval.weak_type)
     missing = aval.manual_axis_type.varying - jax.typeof(result).manual_axis_type.varying
     return lax.pcast(result, tuple(sorted(missing, key=str)), to="varying") if missing else result
 
 
-def _traced(op: str, function: Callable[..., Array], result: ShapedArray, avals: Any) -> Equation:
-    def call(*operands: Array) -> Array:
-        return _with_type(function, result, *operands)
+def _traced(op: str, function: Callable[..., Any], result: tuple, avals: Any) -> Equation:
+    def call(*operands: Array) -> list[Array]:
+        return _with_types(function, result, *operands)
 
     call.__name__ = _PREFIX + op
     with (
@@ -46,7 +54,7 @@ def _traced(op: str, function: Callable[..., Array], result: ShapedArray, avals:
         source_info_util.reset_name_stack(),
     ):
         [eqn] = jax.make_jaxpr(jax.jit(call))(*avals).eqns
-    if (actual := eqn.outvars[0].aval) != result:
+    if (actual := tuple(var.aval for var in eqn.outvars)) != result:
         raise TypeError(
             f"accelerate: {op} gave {actual} in the place of {result}. This is a fault in jaxops."
         )
@@ -61,7 +69,7 @@ class Splicer:
 
     def equation(self, op: str, replacement: Replacement) -> Equation:
         old, function, options, operands = replacement
-        result, avals = old.outvars[0].aval, tuple(atom.aval for atom in operands)
+        result, avals = (tuple(x.aval for x in atoms) for atoms in (old.outvars, operands))
         key = op, function, options, result, avals, old.ctx
         if key not in self._calls:
             with old.ctx.manager:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import DropVar, Jaxpr
 
-from jaxops._accelerate import calls, guards
+from jaxops._accelerate import calls, guards, sparse
 from jaxops._accelerate.arguments import Packed, traceable
 from jaxops._accelerate.choice import Finding, choose, kept
+from jaxops._accelerate.constants import imaginary_constants, imaginary_inputs
 from jaxops._accelerate.graph import Equation, Graph, Scope
 from jaxops._accelerate.patterns import PATTERNS, STARTS
 from jaxops._accelerate.primitives import name_of
@@ -74,12 +75,15 @@ class Walk:
         return bool(
             name_of(eqn) in STARTS
             or spliced_op(eqn)
+            or sparse.is_product(eqn, self._deterministic)
             or calls.has_rules(eqn, count_jaxs=self._deterministic)
             or (self._deterministic and (_in_fixed_order(eqn) is not eqn or _is_unknown(eqn)))
             or any(map(self._has_sites, calls.jaxprs_in(eqn)))
         )
 
     def _rewrite(self, jaxpr: Any, scope: Scope) -> Any:
+        if constants := imaginary_constants(jaxpr):
+            scope = scope._replace(imaginary=scope.imaginary | constants)
         if not isinstance(jaxpr, Jaxpr):  # Older JAX has a class of its own for a closed one.
             inner = self.rewritten(jaxpr.jaxpr, scope)
             return jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
@@ -88,7 +92,7 @@ class Walk:
         graph = Graph(jaxpr, scope, self._has_sites)
         eqns, sites = choose(graph)
         replacements = {
-            replacement.eqn: (answer.op, replacement, [site, *answer.absorbs])
+            replacement.eqn: (answer.op, replacement, [site, *answer.covers])
             for site, answer in sites.values()
             if isinstance(answer, Rewrite)
             for replacement in answer.replacements
@@ -132,7 +136,8 @@ class Walk:
         if calls.is_call(eqn):
             outermost = scope.outermost and name_of(eqn) == "jit"
             in_loop = scope.in_loop or name_of(eqn) in calls.LOOPS
-            scope = scope._replace(outermost=outermost, in_loop=in_loop)
+            imaginary = imaginary_inputs(eqn, scope.imaginary)
+            scope = scope._replace(outermost=outermost, in_loop=in_loop, imaginary=imaginary)
             return [calls.entered(eqn, _Inside(self, scope))]
         self._inspect(eqn, scope, calls.title_of(eqn), lowers=self._deterministic)
         if self._deterministic and _is_unknown(eqn):

@@ -95,3 +95,9 @@ def assert_same_with_derivatives(function, *args, deterministic=False, oracle=No
     assert_same(jax.jit(lambda *args: (outside(*args), inside(*args)))(*args), (expected, original))
     if deterministic:
         assert lax_sums(outside, *args) == lax_sums(inside, *args) == 0
+
+
+def largest_array(function, *args):
+    """The size of the largest array that a function computes."""
+    equations = [eqn for eqn in used_equations(function, *args) if not list(jaxprs_in(eqn))]
+    return max(var.aval.size for eqn in equations for var in eqn.outvars)

@@ -46,13 +46,11 @@ def gradient(function):
     "function",
     [
         lambda x: sparse.BCOO((x, PAIRS), shape=(4, 4)).todense(),
-        lambda x: sparse.COO((x, IDS, IDS), shape=(4, 4)) @ x,
-        lambda x: sparse.CSR((x, IDS, np.int32([0, 2, 4])), shape=(2, 4)) @ x,
         foreign(summed),
         foreign(lambda x: x.at[IDS].set(x)),
         jax.custom_batching.sequential_vmap(foreign(summed)),
     ],
-    ids=["BCOO", "COO", "CSR", "sum", "overwrite", "inside custom_vmap"],
+    ids=["BCOO", "sum", "overwrite", "inside custom_vmap"],
 )
 @pytest.mark.filterwarnings("ignore:coo_matvec GPU lowering")
 def test_a_scatter_that_appears_only_in_lowering_raises(function):

@@ -280,8 +280,8 @@ def into_ref(write):
         (into_ref(jax.ref.addupdate), "write to a ref"),
         (into_ref(jax.ref.set), "write to a ref"),
         (
-            lambda x: sparse.BCOO((x[:, 0], jnp.stack([I, I], 1)), shape=(4, 4)) @ x,
-            "bcoo_dot_general",
+            lambda x: sparse.BCOO((x[:, 0], jnp.stack([I, I], 1)), shape=(4, 4)).todense(),
+            "bcoo_todense",
         ),
         (jax.custom_batching.sequential_vmap(lambda x: x.at[I].add(x)), "scatter-add"),
     ],

@@ -19,6 +19,8 @@ PHASES = {
     "sum": lambda r, t: jnp.exp(1j * r - t * 0.5j),
     "matrix": lambda r, t: jnp.exp(jnp.matmul(1j * r[:, None], t[None], precision="highest")),
     "complex": lambda r, t: jnp.exp(lax.complex(jnp.zeros_like(t), t)),
+    "NumPy array": lambda r, t: jnp.exp(1j * np.arange(4.0) * t),
+    "in a scan": lambda r, t: lax.map(lambda x: jnp.exp(1j * np.arange(4.0) * x).sum(), t),
     "parts": lambda r, t: lax.complex(r * jnp.cos(t), r * jnp.sin(t)),
     "euler": lambda r, t: jnp.cos(2 * t) - 1j * jnp.sin(2 * t),
 }
@@ -36,6 +38,18 @@ def test_phase_factors_become_polar(name):
     )
 
 
+@pytest.mark.parametrize(
+    "square", [lambda z: abs(z) ** 2, lambda z: jnp.square(abs(z)), lambda z: abs(z) * abs(z)]
+)
+def test_a_squared_length_has_a_hessian_at_zero(square):
+    def intensity(x):
+        return square(lax.complex(x[0], 3 * x[1]))
+
+    assert ops(intensity, T) == ["abs2"] and accelerate(intensity)(T) == 36.25
+    assert jax.hessian(accelerate(intensity))(jnp.zeros(2)).tolist() == [[2, 0], [0, 18]]
+    assert not explain(lambda z: abs(z) ** 3 + abs(z) * abs(z + 1), T + 1j)
+
+
 def test_a_gradient_computes_no_other_sine():
     gradient = jax.grad(lambda r, t: abs(PHASES["parts"](r, t).sum()), (0, 1))
     used = {eqn.primitive.name for eqn in used_equations(accelerate(gradient), R, T)}
@@ -47,6 +61,8 @@ def test_a_gradient_computes_no_other_sine():
     [
         lambda r, t: jnp.exp(r + 1j * t),
         lambda r, t: jnp.exp(1j * (1j * t)),
+        lambda r, t: jnp.exp((1j * np.arange(4.0) + np.eye(4)[3]) * t),
+        lambda r, t: lax.scan(lambda z, _: (jnp.exp(z), None), 1j * np.ones(4, "f4"), length=2)[0],
         lambda r, t: jnp.exp((1e-3 + 1j) * t),
         lambda r, t: jnp.exp(1j * lax.complex(r, t)),
         lambda r, t: jnp.exp(t / (1j * r + 1)),

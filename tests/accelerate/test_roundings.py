@@ -51,9 +51,9 @@ def test_two_rounded_terms_make_two(name):
     np.testing.assert_array_equal(function(TABLE, WEIGHTS), 2)
 
 
-@pytest.mark.parametrize("name", ["weights", "repeated weights", "repeated rows"])
+@pytest.mark.parametrize("name", ["weights", "repeated weights", "rows"])
 def test_a_rounding_that_can_come_first_keeps_the_sum_fused(name):
-    assert ops(PROGRAMS[name], TABLE, WEIGHTS) == ["gather_reduce"]
+    assert ops(PROGRAMS[name], TABLE[:2], WEIGHTS) == ["gather_reduce"]
 
 
 @pytest.mark.parametrize(

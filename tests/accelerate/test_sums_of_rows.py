@@ -138,26 +138,30 @@ def test_second_derivatives_under_vmap(rng):
     assert_same(hessians(accelerate)(*args), hessians(lambda f: f)(*args))
 
 
-def rows_and_sum(x, w, i, j):
-    rows = x[i]
-    return rows.sum(1), rows
+def test_rows_with_another_use_are_read_again(rng):
+    def function(x, w, i, j):
+        rows = x[i]
+        return rows.sum(1), rows
+
+    args = operands(rng)
+    assert ops(function, *args) == ["gather", "gather_reduce"]
+    assert_same(accelerate(function)(*args), function(*args))
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        rows_and_sum,
         lambda x, w, i, j: x.at[i].get(mode="fill", fill_value=3).sum(1),
-        lambda x, w, i, j: (x[i] * x[0, 0]).sum(1),
-        lambda x, w, i, j: x[i].sum(),
+        lambda x, w, i, j: (x[i] - x[j]).sum(1),
+        lambda x, w, i, j: (x[i] * jnp.sin(x[j])).sum(1),
         lambda x, w, i, j: (1e4 * x)[i].astype("f4").__mul__(4).astype("f2").sum(1),
         lambda x, w, i, j: jax.lax.stop_gradient(x[i]).sum(1),
     ],
-    ids=["rows are used", "fill of 3", "weights along a row", "all axes", "overflow", "constant"],
+    ids=["fill of 3", "difference", "computed weights", "overflow", "constant"],
 )
 def test_what_does_not_fuse_stays_a_gather(function, rng):
     args = operands(rng)
-    assert [site.pattern for site in explain(function, *args)] == ["gather"]
+    assert {site.pattern for site in explain(function, *args)} == {"gather"}
     assert_same(accelerate(function)(*args), function(*args))
 
 

@@ -220,12 +220,12 @@ def test_a_repeated_call_is_rewritten_once():
 
 def test_a_chain_of_sites_that_cannot_fuse_takes_few_passes(monkeypatch):
     def function(x):
-        rows = [x[IDS] for _ in range(20)]
-        return rows[0], [(a * b).sum(-1) for a, b in itertools.pairwise(rows)]
+        rows = [(x[IDS] + k) ** 2 @ x[:3] for k in range(20)]
+        return rows[0], [jax.ops.segment_sum(a + b, IDS, 3) for a, b in itertools.pairwise(rows)]
 
     passes, needed = [], choice.needed
     monkeypatch.setattr(choice, "needed", lambda *args: passes.append(1) or needed(*args))
-    assert ops(function, X) == ["gather"] * 20 and len(passes) < 5
+    assert len(ops(function, X)) == 39 and len(passes) < 5
 
 
 def test_equal_sites_share_one_call():

@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
-from jaxops._accelerate.patterns import gathers, phases, scatters, sums
+from jaxops._accelerate.patterns import gathers, phases, scatters, softmax, sums
 from jaxops._accelerate.rewrite import Pattern
+
+_SQUARES = "integer_pow", "square", "pow", "mul"
 
 PATTERNS: Mapping[str, Sequence[Pattern]] = {
     "gather": [gathers.gather],
     "dynamic_slice": [gathers.one_slice],
     "scatter-add": [sums.into_segments, scatters.add],
-    "scatter-sub": [scatters.add],
-    "scatter-max": [scatters.extreme],
-    "scatter-min": [scatters.extreme],
+    "scatter-sub": [sums.into_segments, scatters.add],
+    "scatter-max": [softmax.maximum, sums.extremes, scatters.extreme],
+    "scatter-min": [sums.extremes, scatters.extreme],
     "scatter-mul": [scatters.multiply],
     "scatter": [scatters.assign],
     "select_and_scatter_add": [scatters.pooling_gradient],
@@ -19,7 +21,9 @@ PATTERNS: Mapping[str, Sequence[Pattern]] = {
     **{name: [scatters.into_ref] for name in ("addupdate", "swap")},
     "get": [scatters.from_ref],
     "reduce_sum": [sums.over_axes],
-    "dot_general": [sums.contraction],
+    "dot_general": [sums.over_axes],
+    "add_any": [softmax.gradient],
+    **{name: [phases.squared_length] for name in _SQUARES},
     "exp": [phases.exponential],
     "complex": [phases.from_parts],
     "add": [phases.from_sum],
@@ -27,5 +31,8 @@ PATTERNS: Mapping[str, Sequence[Pattern]] = {
 }
 """The patterns that may end in each of JAX's primitives, in the order in which they are tried."""
 
-STARTS = PATTERNS.keys() - {"reduce_sum", "dot_general", "add", "sub"} | {"sin"}
+STARTS = PATTERNS.keys() - {"reduce_sum", "dot_general", "add", "add_any", "sub", *_SQUARES} | {
+    "sin",
+    "abs",
+}
 """Every site has one of these primitives, so a jaxpr without them need not be read."""

@@ -15,9 +15,7 @@ from jax import Array, export, lax
 
 from jaxops._accelerate.graph import Atom, Equation, Graph
 from jaxops._accelerate.patterns.promises import Order, order_of
-from jaxops._core.primitive import bind
 from jaxops._math.indexing import position_dtype, to_positions
-from jaxops._ops.indexing.primitives.slices import scatter_add_p
 
 _MODES = {
     lax.GatherScatterMode.CLIP: "clip",
@@ -39,13 +37,6 @@ def shared_params(deterministic: bool, alone: bool = False) -> dict[str, Any]:
         "out_sharding": None,
     }
     return params | ({"alone": True} if alone else {})
-
-
-def count_at(places: Array, flags: Array, size: int) -> Array:
-    """How many flags are set at each place. In a lax scatter, checkify would report a -1."""
-    params = shared_params(False) | {"implementation": "xla", "op": "accelerate", "size": size}
-    params |= {"axis": 0, "batch_dims": 0, "mode": "fill", "wrap_negative_indices": False}
-    return bind(scatter_add_p, flags.astype(np.int32), places, **params)
 
 
 class Access(NamedTuple):
@@ -102,10 +93,8 @@ class Access(NamedTuple):
 
         A kernel can do that itself, which saves a pass over the indices.
         """
-        given = indices
-        while (eqn := graph.maker(given, "reshape", "broadcast_in_dim")) and _keeps_order(eqn):
-            given = eqn.invars[0]
-        if self._has_one_axis and (select := graph.maker(given, "select_n")):
+        given = before_reshaping(indices, graph)
+        if self.has_one_axis and (select := graph.maker(given, "select_n")):
             test, given, added = (select.invars[k] for k in (0, 1, -1))
             steps = (graph.maker(test, "lt"), 0), (graph.maker(added, "add"), self.size)
             is_wide = given.aval.dtype.itemsize >= 4  # In fewer bits, that sum could overflow.
@@ -146,25 +135,22 @@ class Access(NamedTuple):
         return any(self.sizes[d] != 1 for d in self._dims()[1])
 
     @property
-    def _has_one_axis(self) -> bool:
+    def has_one_axis(self) -> bool:
         """Whether each index is one position along one dimension of the table."""
         merged = self._dims()[1]
         return list(self.mapped) == merged and len(merged) == 1 and not self.has_windows
 
     @property
-    def takes_rows(self) -> bool:
-        """Whether this is ``table[indices[..., 0]]``, with rows of the shape `row`."""
-        count = len(self.indices) - 1
-        is_whole = not self.batch and self.sizes == (1, *self.table[1:])
-        is_last = self.offsets == tuple(range(count, count + len(self.row)))
-        # Along a dimension that is read whole, any start clips to 0.
-        is_first = self.mapped == (0,) or (self.mapped[:1] == (0,) and self.mode == "clip")
-        return is_first and self.collapsed in ((), (0,)) and is_whole and is_last
-
-    @property
-    def row(self) -> tuple:
-        """The shape of a whole row. A dynamic slice under vmap leaves it a first axis of 1."""
-        return self.table[1:] if self.collapsed else (1, *self.table[1:])
+    def axes(self) -> tuple[tuple[int, ...], ...]:
+        """The batch, outer, count and inner dimensions of lax's rows, if there are no windows."""
+        (outer, _, inner), order = self._dims(), tuple(self._row_order())
+        first, last = len(self.batch) + len(outer), len(order) - len(inner)
+        return (
+            order[: len(self.batch)],
+            order[len(self.batch) : first],
+            order[first:last],
+            order[last:],
+        )
 
     def obstacle(self, eqn: Equation) -> str | None:
         """Why jaxops cannot make this access, or None."""
@@ -219,7 +205,7 @@ class Access(NamedTuple):
         starts = lax.expand_dims(starts, range(starts.ndim - 1, starts.ndim - 1 + len(windows)))
         params: dict[str, Any] = {"wrap_negative_indices": self.wraps, "op": "accelerate"}
         params |= {"axis": len(self.batch) + len(outer), "batch_dims": len(self.batch)}
-        if self._has_one_axis:
+        if self.has_one_axis:
             positions, clipping = starts.reshape(starts.shape[:-1]), "clip"
             params |= {"indices_are_sorted": self.is_sorted, "unique_indices": self.is_unique}
         else:
@@ -248,6 +234,13 @@ class Access(NamedTuple):
             if self.mode == "clip"
             else jnp.where(inside, positions, positions - self.size)
         )
+
+
+def before_reshaping(atom: Atom, graph: Graph) -> Atom:
+    """The earliest array that has the same elements in the same order."""
+    while (eqn := graph.maker(atom, "reshape", "broadcast_in_dim")) and _keeps_order(eqn):
+        atom = eqn.invars[0]
+    return atom
 
 
 def _keeps_order(eqn: Equation) -> bool:

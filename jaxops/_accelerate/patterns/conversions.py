@@ -10,6 +10,7 @@ from jaxops._accelerate.graph import Atom, Equation, Graph
 from jaxops._math.dtypes import working_dtype
 
 FLOATS = tuple(map(np.dtype, (np.float16, jnp.bfloat16, np.float32, np.float64)))
+INEXACT = (*FLOATS, np.dtype(np.complex64), np.dtype(np.complex128))
 _OPERANDS: dict[Any, Any] = {
     lax.DotAlgorithmPreset.DEFAULT: np.float64,
     lax.DotAlgorithmPreset.F16_F16_F32: np.float16,
@@ -35,13 +36,14 @@ def rounds_product(eqn: Equation) -> bool:
     return not all(holds(eqn.outvars[0].aval.dtype, x.aval.dtype) for x in eqn.invars)
 
 
-def rounds_operands(eqn: Equation) -> bool:
-    """Whether a `dot_general` names an algorithm that may round its operands."""
+def rounds_operands(eqn: Equation, *dtypes: Any) -> bool:
+    """Whether a `dot_general` names an algorithm that may round its operands, or such `dtypes`."""
     algorithm = eqn.params.get("precision")
     if not isinstance(algorithm, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return False
     dtype = _OPERANDS.get(algorithm)
-    return dtype is None or not all(holds(dtype, x.aval.dtype) for x in eqn.invars)
+    dtypes = *dtypes, *(x.aval.dtype for x in eqn.invars)
+    return dtype is None or not all(holds(dtype, own) for own in dtypes)
 
 
 def _is_widening(old: Any, new: Any) -> bool:

@@ -1,193 +1,309 @@
-"""What replaces the sums in `sums.py`: the primitives of `gather_reduce`, with lax's meanings.
+"""Sums and dot products over edges, as the primitives of `gather_reduce` with lax's meanings.
 
 Those primitives drop an edge whose index is out of range, where lax clips it or reads a fill value.
+Everything here runs while a replacement is traced.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._accelerate.patterns.access import count_at, shared_params
-from jaxops._accelerate.patterns.factors import Dims, aligned
-from jaxops._math.indexing import position_dtype, to_positions
+from jaxops._accelerate.patterns.access import shared_params
+from jaxops._accelerate.patterns.one_way import forward_only
+from jaxops._accelerate.patterns.terms import (
+    NODES,
+    Axes,
+    Factor,
+    Index,
+    Labelled,
+    Read,
+    all_of,
+    product,
+)
+from jaxops._core.primitive import bind
+from jaxops._math.dtypes import working_dtype
 from jaxops._ops.indexing.edge_dims import EdgeDims
-from jaxops._ops.indexing.primitives.edges import bind_edges, gather_dot_p, gather_sum_p
+from jaxops._ops.indexing.primitives.edges import (
+    bind_edges,
+    gather_dot_p,
+    gather_max_p,
+    gather_sum_p,
+)
+from jaxops._ops.indexing.primitives.slices import scatter_add_p
 from jaxops._sums.problem import Operands
 
 _MANY_TERMS = 16
 """With so many terms in each sum, a pass over the sums costs less than a weight for each term."""
 
 
-class Rows(NamedTuple):
-    """A broadcast array with these `dims`, or if they are None, a table and indices into it."""
+class Layout(NamedTuple):
+    """A term's axes in the order of the primitives, and the options of their call.
 
-    dims: Dims | None
-    mode: str = "clip"
-    fill: Any = None
-    is_sorted: bool = False
-
-
-class Sum(NamedTuple):
-    """The options of a replacement. Its operands are those of the rows, and then the weights."""
-
-    layout: Any
-    rows: tuple[Rows, ...]
-    weights: tuple[Dims, ...]
-    dtype: np.dtype
-    deterministic: bool
-    alone: bool
-
-
-class _End(NamedTuple):
-    """One end of the edges: a table with their batch dimensions, and the row of each edge in it."""
-
-    table: Array
-    positions: Array
-    outside: Any
-    """Which edges read the fill value, or None if none can."""
-
-
-def _positions(indices: Array, size: int, mode: str) -> Array:
-    """Those out of range stay so, unless the mode clips them."""
-    if indices.dtype == position_dtype(size) and mode != "clip":
-        return indices[..., 0]
-    positions = to_positions(indices[..., 0], size, mode.replace("promise", "clip"), False)
-    if mode != "promise":
-        return positions
-    is_outside = to_positions(indices[..., 0], size, "fill", False) == size
-    return jnp.where(is_outside, jnp.where(indices[..., 0] < 0, -1, size), positions)
-
-
-def _end(rows: Rows, operands: Iterator[Array], rank: int, product_rank: int) -> _End:
-    table = next(operands)
-    if rows.dims is not None:
-        return _End(aligned(table, rows.dims, product_rank), jnp.zeros((1,) * rank, np.int32), None)
-    positions = _positions(next(operands), len(table), rows.mode)
-    outside = (positions < 0) | (positions >= len(table)) if rows.mode == "fill" else None
-    return _End(lax.expand_dims(table, range(rank - 1)), positions, outside)
-
-
-def _weights(options: Sum, operands: Iterator[Array], edges: tuple, row: tuple) -> list[Array]:
-    """No array, or one with the shape of the edges and perhaps leading axes of a row."""
-    weights = []
-    for dims in options.weights:
-        rank = max([len(edges), *(d + 1 for d in dims if d is not None)])
-        weights.append(jnp.broadcast_to(aligned(next(operands), dims, rank), (*edges, *row)[:rank]))
-    return weights
-
-
-def _params(options: Sum, rank: int, modes: Any, are_sorted: Any) -> dict[str, Any]:
-    clipped: Any = tuple(mode == "promise" for mode in modes)
-    dims = EdgeDims(rank - 1, sorted_ends=tuple(are_sorted), clipped_ends=clipped)
-    return {"dims": dims, "dtype": options.dtype} | shared_params(
-        options.deterministic, options.alone
-    )
-
-
-def _filled(rows: Rows, end: _End, weights: list[Array], sums: int) -> tuple[str, list[Array], Any]:
-    """The mode and the weights that give the edges into so many `sums` their fill value.
-
-    The third result says which edges must still make their sums NaN, or is None if none can.
+    Attributes:
+        kept: the axes before a table's rows that the result has too.
+        edges: the axes that list edges. No table has the last.
+        heads: the first axes of a row, which the weights or the dot products have.
+        columns: its other axes.
+        shape: the term's.
     """
-    if end.outside is None or (rows.fill.value == 0 and not weights):
-        return rows.mode, weights, None
-    if not weights and end.outside.size >= _MANY_TERMS * sums:
-        return rows.mode, weights, end.outside
-    [weight] = weights or [jnp.ones(end.outside.shape, end.table.dtype)]
-    outside = lax.expand_dims(end.outside, range(end.outside.ndim, weight.ndim))
-    if rows.fill.value == 0:
-        return rows.mode, weights, outside & ~jnp.isfinite(weight)
-    # The edge reads the nearest row with a weight of NaN, and a gradient in the rows drops it.
-    return "promise", [_times_nan(weight, outside)], None
+
+    kept: Axes
+    edges: Axes
+    heads: Axes
+    columns: Axes
+    shape: tuple[int, ...]
+    dtype: Any
+    deterministic: bool
+
+    @property
+    def leading(self) -> Axes:
+        return self.kept + self.edges
+
+    def sizes(self, axes: Axes) -> list[int]:
+        return [self.shape[d] for d in axes]
+
+
+class Rows(NamedTuple):
+    """The factor that a primitive reads. One that only repeats has a table of a single row."""
+
+    read: Read
+    masks: tuple[Labelled, ...]
+
+
+def _table(read: Read, before: Axes, layout: Layout) -> Array:
+    row = layout.heads + layout.columns
+    table = read.table.aligned((*before, NODES, *row))
+    if np.dtype(layout.dtype).kind == "c":
+        table = table.astype(layout.dtype)
+    return jnp.broadcast_to(table, (*table.shape[: len(before) + 1], *layout.sizes(row)))
+
+
+def _params(layout: Layout, rank: int, *ends: Index) -> dict[str, Any]:
+    are_sorted: Any = tuple(end.is_sorted for end in ends)
+    clipped: Any = tuple(end.mode == "promise" for end in ends)
+    dims = EdgeDims(rank - 1, sorted_ends=are_sorted, clipped_ends=clipped)
+    return {"dims": dims, "dtype": np.dtype(layout.dtype)} | shared_params(layout.deterministic)
+
+
+def _widened(x: Array, rank: int) -> Array:
+    return lax.expand_dims(x, range(x.ndim, rank))
 
 
 def _times_nan(x: Array, where: Array) -> Array:
     """Unlike a selection, a product makes the gradient NaN there too."""
-    return x * jnp.where(where, np.nan, 1).astype(x.dtype)
+    return x * jnp.where(_widened(where, x.ndim), np.nan, 1).astype(x.dtype)
 
 
 def _plus_nan(total: Array, where: Array) -> Array:
-    where = lax.expand_dims(where, range(where.ndim, total.ndim))
-    return total + jnp.where(where, np.nan, 0).astype(total.dtype)
+    return total + jnp.where(_widened(where, total.ndim), np.nan, 0).astype(total.dtype)
 
 
-def into_segments(options: Sum, *arrays: Array) -> Array:
-    access, [rows], operands = options.layout, options.rows, iter(arrays)
-    size, row, edges = access.table[0], access.row, access.indices[:-1]
-    source = _end(rows, operands, len(edges), len(edges) + len(row))
-    weights = _weights(options, operands, edges, row)
-    mode, weights, spoilt = _filled(rows, source, weights, size)
-    targets = _positions(next(operands), size, access.mode)
-    params = _params(options, len(edges), (mode, access.mode), (rows.is_sorted, access.is_sorted))
-    params["table"] = (*[1] * (len(edges) - 1), size)
-    terms = Operands(source.table, source.positions, targets, *weights)
-    total = bind_edges(gather_sum_p, terms, **params)
-    if spoilt is None:
-        return total.reshape(access.table)
-    places = jnp.where(spoilt.reshape(*edges, -1).any(-1), targets, -1)
-    flags = count_at(places, spoilt, size)
-    return _plus_nan(total.reshape(size, *row), flags != 0).reshape(access.table)
+def _either(a: Array | None, b: Array | None) -> Array | None:
+    return b if a is None else a if b is None else a | b
 
 
-def _in_order(result: Array, shape: tuple, kept: tuple[int, ...]) -> Array:
-    """A result whose axes rise, with those axes in the order of `kept`."""
-    rising = sorted(kept)
-    return result.reshape([shape[d] for d in rising]).transpose([rising.index(d) for d in kept])
+def _scattered(
+    rows: Array, positions: Array, target: Index, layout: Layout, **params: Any
+) -> Array:
+    """The sums ``(*kept, size, *row)`` of rows ``(*kept, *edges, *row)``."""
+    leading, batch = layout.sizes(layout.leading), len(layout.kept)
+    while batch and positions.shape[batch - 1] == 1:
+        batch -= 1
+    shape = [*leading[:batch], *leading[len(layout.kept) :]]
+    shared = [1] * (len(layout.kept) - batch)
+    positions = jnp.broadcast_to(positions, (*shape[:batch], *shared, *shape[batch:]))
+    params = shared_params(layout.deterministic) | params
+    params |= {"op": "accelerate", "size": target.size, "wrap_negative_indices": False}
+    params |= {"axis": len(layout.kept), "batch_dims": batch, "mode": "fill"}
+    if target.mode == "promise":
+        params["transposed_mode"] = "clip"
+    rows = jnp.broadcast_to(rows, (*leading, *rows.shape[len(leading) :]))
+    return bind(scatter_add_p, rows, positions.reshape(shape), **params)
 
 
-def over_edges(options: Sum, *arrays: Array) -> Array:
-    (shape, kept), [rows], operands = options.layout, options.rows, iter(arrays[2:])
-    (table, indices), rank = arrays[:2], arrays[1].ndim - 1
-    groups = [d for d in range(rank) if d in kept]
-
-    def in_bags(x: Array) -> Array:
-        order = *groups, *(d for d in range(x.ndim) if d not in groups)
-        return x.transpose(order).reshape(*(shape[d] for d in groups), -1, *x.shape[rank:])
-
-    weights = list(map(in_bags, _weights(options, operands, shape[:rank], shape[rank:])))
-    source = _end(rows, iter([table, in_bags(indices)]), len(groups) + 1, len(shape))
-    mode, weights, spoilt = _filled(rows, source, weights, math.prod(source.positions.shape[:-1]))
-    params = _params(options, len(groups) + 1, (mode, "fill"), (False, False))
-    params["table"] = (*source.positions.shape[:-1], 1)
-    targets = jnp.zeros((1,) * source.positions.ndim, np.int32)
-    terms = Operands(source.table, source.positions, targets, *weights)
-    total = bind_edges(gather_sum_p, terms, **params)
-    if spoilt is not None:
-        total = _plus_nan(total, spoilt.any(len(groups), keepdims=True))
-    return _in_order(total, shape, kept)
+def scatter_add(rows: Labelled, target: Index, layout: Layout) -> Array:
+    """The sums ``(*kept, size, *columns)`` of rows that are in the order of the edges."""
+    x = rows.aligned(layout.leading + layout.columns)
+    params = {"indices_are_sorted": target.is_sorted}
+    if x.dtype != layout.dtype and working_dtype(x.dtype) != layout.dtype:
+        x = x.astype(layout.dtype)
+    params |= {} if x.dtype == layout.dtype else {"dtype": layout.dtype}
+    return _scattered(x, target.positions.aligned(layout.leading), target, layout, **params)
 
 
-def can_dot(rows: Rows, other_table: Any, shape: tuple) -> bool:
-    """Whether `dot_products` can afford the fill value of these rows."""
-    return rows.mode != "fill" or np.isnan(rows.fill.value) or other_table.size <= math.prod(shape)
+def is_reached(target: Index, masks: Sequence[Labelled], layout: Layout) -> Array:
+    """Which rows ``(*kept, size)`` some edge points to."""
+    kept = all_of(masks, layout.leading)
+    ones = jnp.ones([1] * len(layout.leading), np.int32) if kept is None else kept.astype(np.int32)
+    return _scattered(ones, target.positions.aligned(layout.leading), target, layout) != 0
 
 
-def dot_products(options: Sum, *arrays: Array) -> Array:
-    (shape, kept), operands = options.layout, iter(arrays)
-    rank = arrays[1 if options.rows[0].dims is None else 2].ndim - 1
-    heads = min(d for d, n in enumerate(shape) if d not in kept and n != 1) - rank
-    ends = [_end(rows, operands, rank, len(shape)) for rows in options.rows]
+def _spoilt_rows(spoilt: Array, target: Index, layout: Layout) -> Array:
+    """Which segments have a spoilt term. Such terms are rare, so they need no sort."""
+    rank = len(layout.leading)
+    has_any = spoilt.any(range(rank, spoilt.ndim))
+    places = jnp.where(has_any, target.positions.aligned(layout.leading), -1)
+    return _scattered(spoilt.astype(np.int32), places, target, layout, implementation="xla") != 0
+
+
+class _Edges(NamedTuple):
+    """The sources and the weights of a sum, with the fill value worked into them.
+
+    Attributes:
+        kept: which edges no mask drops, or None for all.
+        spoilt: which terms must still make their sums NaN, or None if none can.
+    """
+
+    source: Index
+    positions: Array
+    weights: Array | None
+    kept: Array | None
+    spoilt: Array | None
+
+
+def _edges(rows: Rows, factors: Sequence[Factor], layout: Layout, sums: int) -> _Edges:
+    source, fill, leading = rows.read.at, rows.read.fill, layout.leading
+    positions, kept = source.positions.aligned(leading), all_of(rows.masks, leading)
+    weights = product(factors, leading + layout.heads, layout.dtype, 1) if factors else None
+    if weights is not None and np.dtype(layout.dtype).kind == "c":
+        weights = weights.astype(layout.dtype)
+    outside, spoilt = (positions < 0) | (positions >= source.size), None
+    # A row of zeros times a weight that is not finite is NaN.
+    zeros = outside if fill and fill.value == 0 else None
+    if kept is not None and any(len(f.masks) < len(rows.masks) for f in factors):
+        zeros = _either(zeros, ~kept)
+    if weights is not None and zeros is not None:
+        spoilt = _widened(zeros, weights.ndim) & ~jnp.isfinite(weights)
+    if fill and fill.value != 0:
+        outside = outside if kept is None else outside & kept
+        if weights is None and math.prod(layout.sizes(leading)) >= _MANY_TERMS * sums:
+            return _Edges(source, positions, None, kept, outside)
+        # The edge reads the nearest row with a weight of NaN, and a gradient in the rows drops it.
+        weights = jnp.ones(outside.shape, layout.dtype) if weights is None else weights
+        source, weights = source._replace(mode="promise"), _times_nan(weights, outside)
+    return _Edges(source, positions, weights, kept, spoilt)
+
+
+def into_segments(rows: Rows, factors: Sequence[Factor], target: Index, layout: Layout) -> Array:
+    """The sums ``(*kept, size, *heads, *columns)`` of the rows times the other factors."""
+    kept_shape, rank = layout.sizes(layout.kept), len(layout.leading)
+    source, sources, weights, kept, spoilt = _edges(
+        rows, factors, layout, math.prod(kept_shape) * target.size
+    )
+    targets = target.positions.aligned(layout.leading)
+    if kept is not None:  # A position of -1 drops an edge, unless that end is clipped.
+        if source.mode == "promise":
+            targets, target = jnp.where(kept, targets, -1), target._replace(is_sorted=False)
+        if source.mode != "promise" or target.mode == "promise":
+            sources, source = jnp.where(kept, sources, -1), source._replace(is_sorted=False)
+        if weights is not None:
+            weights = jnp.where(_widened(kept, weights.ndim), weights, 0)
+    table = _table(rows.read, layout.leading[:-1], layout)
+    total = bind_edges(
+        gather_sum_p,
+        Operands(table, sources, targets, weights),
+        table=(*kept_shape, *[1] * (len(layout.edges) - 1), target.size),
+        **_params(layout, rank, source, target),
+    ).reshape(*kept_shape, target.size, *table.shape[rank:])
+    return total if spoilt is None else _plus_nan(total, _spoilt_rows(spoilt, target, layout))
+
+
+def maxima(read: Read, target: Index, layout: Layout) -> Array:
+    """The largest row of each segment, in the shape that `into_segments` gives."""
+    kept_shape, rank = layout.sizes(layout.kept), len(layout.leading)
+    sources, targets = (end.positions.aligned(layout.leading) for end in (read.at, target))
+    table = _table(read, layout.leading[:-1], layout)
+    largest = bind_edges(
+        gather_max_p,
+        Operands(table, sources, targets),
+        table=(*kept_shape, *[1] * (len(layout.edges) - 1), target.size),
+        **_params(layout, rank, read.at, target),
+    ).reshape(*kept_shape, target.size, *table.shape[rank:])
+    if read.fill is None:
+        return largest
+    # A maximum that is NaN has no gradient.
+    spoilt = _spoilt_rows((sources < 0) | (sources >= read.at.size), target, layout)
+    return jnp.where(_widened(spoilt, largest.ndim), np.nan, largest)
+
+
+def over_bags(rows: Rows, factors: Sequence[Factor], layout: Layout) -> Array:
+    """The sums ``(*kept, 1, *heads, *columns)`` over the edges."""
+    bags, rank = layout.sizes(layout.kept), len(layout.kept) + 1
+
+    def listed(x: Any) -> Any:
+        if x is None:
+            return None
+        before, after = x.shape[: rank - 1], x.shape[len(layout.leading) :]
+        whole = jnp.broadcast_to(x, (*before, *layout.sizes(layout.edges), *after))
+        return whole.reshape(*before, -1, *after)
+
+    source, *lists = _edges(rows, factors, layout, math.prod(bags))
+    positions, weights, kept, spoilt = map(listed, lists)
+    table, source = _table(rows.read, layout.kept, layout), source._replace(is_sorted=False)
+    sources, has_strays = positions, kept is not None and source.mode == "promise"
+    if kept is not None:
+        sources, source = jnp.where(kept, positions, -1), source._replace(mode="fill")
+    if has_strays:
+        layout = layout._replace(dtype=working_dtype(layout.dtype))
+    total = bind_edges(
+        gather_sum_p,
+        Operands(table, sources, jnp.zeros((1,) * rank, np.int32), weights),
+        table=(*bags, 1),
+        **_params(layout, rank, source, Index(source.positions, 1)),
+    )
+    # The -1 of a mask must drop its edge, so the positions that lax clips are added apart.
+    for is_stray, end in ((positions < 0, 0), (positions >= source.size, -1)) if has_strays else ():
+        is_stray = _widened(is_stray & kept, table.ndim)
+        scale = jnp.where(is_stray, 1 if weights is None else _widened(weights, table.ndim), 0)
+        row = forward_only(lax.index_in_dim(table, end, rank - 1)).astype(total.dtype)
+        row = jnp.where(is_stray.any(rank - 1, keepdims=True), row, 0)
+        total += row * scale.sum(rank - 1, total.dtype, keepdims=True)
+    return total if spoilt is None else _plus_nan(total, spoilt.any(rank - 1, keepdims=True))
+
+
+def dot_products(sides: tuple[Rows, Rows], layout: Layout) -> Array:
+    """The products ``(*edges, *heads)`` of two sets of rows, summed over the columns."""
+    edges, rank = layout.edges, len(layout.edges)
+    tables = [_table(side.read, edges[:-1], layout) for side in sides]
+    given = [side.read.at.positions.aligned(edges) for side in sides]
+    kept = [all_of(side.masks, edges) for side in sides]
+    fills = [side.read.fill for side in sides]
+    outside = [(at < 0) | (at >= side.read.at.size) for at, side in zip(given, sides)]
     # An edge that reads NaN is kept and then spoilt, so that the other table's gradient is NaN too.
-    spoils = [rows.mode == "fill" and np.isnan(rows.fill.value) for rows in options.rows]
-    modes = ["promise" if spoilt else rows.mode for spoilt, rows in zip(spoils, options.rows)]
-    params = _params(options, rank, modes, (rows.is_sorted for rows in options.rows))
-    (x, sources, _), (y, targets, _) = ends
-    dots = bind_edges(gather_dot_p, Operands(x, sources, targets, y=y), head_dims=heads, **params)
-    for end, other, spoilt, mode in zip(ends, ends[::-1], spoils, modes[::-1]):
-        if end.outside is None:
-            continue
-        outside = lax.expand_dims(end.outside, range(rank, dots.ndim))
-        if spoilt:
-            dots = _times_nan(dots, outside)
+    reads_nan = [bool(fill and fill.value != 0) for fill in fills]
+    ends = [
+        side.read.at._replace(mode="promise") if is_nan else side.read.at
+        for side, is_nan in zip(sides, reads_nan)
+    ]
+    positions = list(given)
+    for k, mask in enumerate(kept):
+        for j in () if mask is None else (0, 1) if ends[k].mode == "promise" else (k,):
+            positions[j] = jnp.where(mask, positions[j], -1)
+            ends[j] = ends[j]._replace(is_sorted=False)
+    dots = bind_edges(
+        gather_dot_p,
+        Operands(tables[0], *positions, y=tables[1]),
+        head_dims=len(layout.heads),
+        **_params(layout, rank, *ends),
+    )
+    for mask in kept:
+        dots = dots if mask is None else jnp.where(_widened(mask, dots.ndim), dots, 0)
+    for k, j in (0, 1), (1, 0):
+        if reads_nan[k]:
+            dots = _times_nan(dots, outside[k] if kept[k] is None else outside[k] & kept[k])
+        zeros = outside[k] if fills[k] and not reads_nan[k] else None
+        zeros = _either(zeros, None if kept[k] is None else ~kept[k])
+        if zeros is None:
             continue
         # Zeros times a row that is not finite are NaN.
-        is_bad = ~jnp.isfinite(other.table).all(range(dots.ndim, len(shape)))
-        at = lax.expand_dims(other.positions, range(rank, dots.ndim))
-        reading: Any = {"mode": mode.replace("promise", "clip"), "wrap_negative_indices": False}
-        is_bad = jnp.take_along_axis(is_bad, at, rank - 1, fill_value=False, **reading)
-        dots = jnp.where(outside & is_bad, np.nan, dots)
-    return _in_order(dots, shape, kept)
+        is_bad = ~jnp.isfinite(tables[j]).all(range(dots.ndim, tables[j].ndim))
+        reading: Any = {"mode": ends[j].mode.replace("promise", "clip"), "fill_value": False}
+        at = _widened(given[j], dots.ndim)
+        is_bad = jnp.take_along_axis(is_bad, at, rank - 1, wrap_negative_indices=False, **reading)
+        zeros = zeros if kept[j] is None else zeros & kept[j]
+        dots = jnp.where(_widened(zeros, dots.ndim) & is_bad, np.nan, dots)
+    return dots

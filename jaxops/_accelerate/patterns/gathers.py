@@ -5,6 +5,7 @@ from jax import Array, lax
 
 from jaxops._accelerate.graph import Equation, Graph
 from jaxops._accelerate.patterns.access import Access, is_below, shared_params
+from jaxops._accelerate.patterns.stand_in import with_derivatives_of
 from jaxops._accelerate.rewrite import Leave, Replacement, Rewrite
 from jaxops._core.primitive import bind
 from jaxops._ops.indexing.primitives.slices import Fill, gather_p
@@ -28,6 +29,18 @@ def _take(options: tuple[Access, Fill, bool, bool], table: Array, indices: Array
     )
 
 
+def _take_in_lax(options: tuple[Access, Fill, bool, bool], table: Array, indices: Array) -> Array:
+    """XLA fuses its own gather at several indices with the code around it, and not a flat one."""
+    access, fill, *_ = options
+    fields = access.offsets, access.collapsed, access.mapped, access.batch, access.index_batch
+    mode = {"promise": "promise_in_bounds"}.get(str(access.mode), access.mode)
+    numbers = lax.GatherDimensionNumbers(*fields)
+    rows = lax.gather(
+        table, indices, numbers, access.sizes, mode=mode, fill_value=fill.value.item()
+    )
+    return with_derivatives_of(rows, _take(options, table, indices))
+
+
 def gather(eqn: Equation, graph: Graph) -> Rewrite | Leave | None:
     access, rows, ordered = Access.of(eqn, graph), eqn.outvars[0].aval, graph.scope.deterministic
     if access.count == 1 and graph.is_fixed(eqn.invars[1]):
@@ -49,11 +62,16 @@ def gather(eqn: Equation, graph: Graph) -> Rewrite | Leave | None:
     has_sums = is_inexact and (ordered or not eqn.params["unique_indices"])
     if not (has_sums or is_large):
         return Leave("gather", "it is too small for a kernel, and has no gradient to sum")
+    if not (has_sums or alone or access.has_one_axis):
+        return Leave(
+            "gather", "XLA fuses it with the code around it, and it has no gradient to sum"
+        )
     reason = "nothing fuses with it, so it may take a kernel" if alone else _GRADIENT
     is_along_axis = access.batch and all(n == 1 for n in access.sizes)
     access, indices = access.with_given_indices(eqn.invars[1], graph)
     options = access, fill_of(eqn), ordered, alone
-    replacement = Replacement(eqn, _take, options, [eqn.invars[0], indices])
+    function = _take if alone or access.has_one_axis else _take_in_lax
+    replacement = Replacement(eqn, function, options, [eqn.invars[0], indices])
     return Rewrite(
         "gather", "take_along_axis" if is_along_axis else "gather", reason, [replacement]
     )

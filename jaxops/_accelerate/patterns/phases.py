@@ -1,4 +1,4 @@
-"""Phase factors, which become `polar`."""
+"""Phase factors, which become `polar`, and squared lengths, which become `abs2`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +11,7 @@ from jaxops._accelerate.graph import Atom, Equation, Graph
 from jaxops._accelerate.primitives import name_of
 from jaxops._accelerate.rewrite import Leave, Replacement, Rewrite
 from jaxops._ops.phase.polar import polar
+from jaxops._ops.phase.to_polar import abs2
 
 _REASON = "one range reduction then serves sin and cos, at any angle"
 _DEPTH = 12
@@ -25,6 +26,8 @@ def _parts(atom: Atom, graph: Graph, depth: int, known: dict[Any, Any]) -> froze
     """Which of the real part, 0, and the imaginary part, 1, may be anything but zero or NaN."""
     if isinstance(atom, Literal):
         return frozenset(k for k, part in enumerate((np.real, np.imag)) if np.any(part(atom.val)))
+    if atom in graph.scope.imaginary:
+        return _IMAGINARY
     if atom in known:
         return known[atom]
     parts = _REAL | _IMAGINARY if atom.aval.dtype.kind == "c" else _REAL
@@ -115,3 +118,25 @@ def from_parts(eqn: Equation, graph: Graph) -> Rewrite | None:
 def from_sum(eqn: Equation, graph: Graph) -> Rewrite | None:
     """``cos(t) + 1j * sin(t)``"""
     return from_parts(eqn, graph) if eqn.outvars[0].aval.dtype.kind == "c" else None
+
+
+def _abs2(_: None, z: Array) -> Array:
+    return abs2(z)
+
+
+def squared_length(eqn: Equation, graph: Graph) -> Rewrite | None:
+    """``abs(z) ** 2``"""
+    (x, *others), name = eqn.invars, name_of(eqn)
+    length = graph.maker(x, "abs")
+    if length is None or length.invars[0].aval.dtype.kind != "c" or x.aval != eqn.outvars[0].aval:
+        return None
+    exponents = {"square": 2, "integer_pow": eqn.params.get("y")}
+    if name == "mul":
+        other = graph.maker(others[0], "abs")
+        is_square = other is not None and other.invars[0] is length.invars[0]
+    else:
+        is_square = (graph.constant(others[0]) if others else exponents[name]) == 2
+    if not is_square:
+        return None
+    reason = "it then needs no square root, and its Hessian at zero is right"
+    return Rewrite("squared length", "abs2", reason, [Replacement(eqn, _abs2, None, length.invars)])

@@ -1,170 +1,231 @@
-"""Sums of gathered rows, which `gather_reduce` computes without storing them.
+"""The sites where a normal form ends: sums into segments, sums over axes and matrix products.
 
-Each pattern reads a product with the axes ``(*edges, *row)``. Its *rows* are a gather, or an array
-that is the same along the last axis of the edges, as the cotangent of a bag is.
+Each term of the form becomes one call of a primitive, so no array of edges by columns is stored.
 """
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array, export, lax
+from jax import Array, lax
 
-from jaxops._accelerate.graph import Atom, Equation, Graph
-from jaxops._accelerate.patterns import edges
-from jaxops._accelerate.patterns.access import Access
-from jaxops._accelerate.patterns.conversions import (
-    FLOATS,
-    before_widening,
-    rounds_operands,
-    with_rounding,
-)
-from jaxops._accelerate.patterns.factors import Factor, factors_of, gather_of, sources
-from jaxops._accelerate.patterns.gathers import fill_of
+from jaxops._accelerate.graph import Equation, Graph
+from jaxops._accelerate.patterns.access import Access, before_reshaping
+from jaxops._accelerate.patterns.conversions import FLOATS, INEXACT, with_rounding
+from jaxops._accelerate.patterns.forms import Form, Forms, can_regroup, has_form, only_factor
+from jaxops._accelerate.patterns.indices import index_of, lax_table
+from jaxops._accelerate.patterns.plans import Plan, Planner
+from jaxops._accelerate.patterns.recipes import Recipe, later, replacement
 from jaxops._accelerate.patterns.scatters import left_alone
+from jaxops._accelerate.patterns.terms import (
+    NODES,
+    Axes,
+    Block,
+    Factor,
+    Index,
+    Labelled,
+    Term,
+    assembled,
+    computed,
+)
+from jaxops._accelerate.primitives import name_of
 from jaxops._accelerate.rewrite import Replacement, Rewrite
+from jaxops._math.dtypes import working_dtype
 
-_REASON = "the rows are then never stored, here or in a gradient"
-
-
-class _Found(NamedTuple):
-    """Rows, the operands that make them, and their gather if they have one."""
-
-    rows: edges.Rows
-    operands: Sequence[Atom]
-    gathers: Sequence[Equation]
-    roundings: tuple[Any, ...] = ()
+_FUSED = "the rows are then never stored, here or in a gradient"
+_MOVED = "the edges outnumber the nodes, so the product is done on the nodes"
+_NARROWEST_SUM = 4
+"""Narrower rows are cheaper to add up first than to scatter term by term."""
+_MOST_LEFT = 2
+"""How many terms of a matrix product may stay on the edges, each as a product of its own."""
 
 
-def _rows(factor: Factor, shape: tuple, rank: int, graph: Graph) -> _Found | None:
-    """The factor as rows, in a product of this shape with `rank` axes of edges."""
-    eqn = gather_of(factor, shape, graph)
-    if eqn and eqn.invars[1].aval.ndim == rank + 1:
-        access, fill = Access.of(eqn, graph), fill_of(eqn)
-        table = before_widening(eqn.invars[0], graph)
-        rows = edges.Rows(None, str(access.mode), fill, access.is_sorted)
-        is_usual = access.mode != "fill" or fill.value == 0 or np.isnan(fill.value)
-        return _Found(rows, [table, eqn.invars[1]], [eqn]) if is_usual else None
-    row = {d for d in range(rank, len(shape)) if shape[d] != 1}
-    if row and row <= factor.axes and rank - 1 not in factor.axes and shape[rank - 1] != 1:
-        return _Found(edges.Rows(factor.dims), [factor.atom], [], factor.roundings)
-    return None
+def _block(term: Term, value: Labelled, size: int = 1) -> Block:
+    """The last entries are those of the axis `NODES`."""
+    return Block(value, (*term.start, 0), (*term.shape, size), term.is_negated)
 
 
-def _weighted(
-    factors: Sequence[Factor], shape: tuple, rank: int, graph: Graph
-) -> tuple[_Found, Sequence[Factor]] | None:
-    """The rows, and at most one weight, which is the same along a row's last axis."""
-    last = max((d for d, n in enumerate(shape) if n != 1), default=0)
-    for k, factor in enumerate(factors):
-        weights = [*factors[:k], *factors[k + 1 :]]
-        if all(last not in w.axes for w in weights) and (
-            found := _rows(factor, shape, rank, graph)
-        ):
-            return found, weights
-    return None
+def _origins(terms: Sequence[Term], *names: str) -> list[Equation]:
+    return list(dict.fromkeys(e for term in terms for e in term.origins if name_of(e) in names))
 
 
-def _can_fuse(aval: Any) -> bool:
-    is_static = not any(map(export.is_symbolic_dim, aval.shape))
-    return aval.dtype in FLOATS and is_static and aval.size != 0
+def _rewrite(plans: Sequence[Plan], terms: Form, replacements: Sequence[Replacement]) -> Rewrite:
+    plan = next(plan for plan in plans if plan.pattern)
+    reason = _FUSED if plan.op == "gather_reduce" else _MOVED
+    covers = _origins(terms, "gather")
+    return Rewrite(str(plan.pattern), plan.op, reason, replacements, covers=covers)
 
 
-def _rounded_first(options: tuple, *operands: Array) -> Array:
-    function, own, roundings = options
-    rounded = (functools.reduce(lax.convert_element_type, *x) for x in zip(roundings, operands))
-    return function(own, *rounded)
+class _Scatter(NamedTuple):
+    """A scatter whose updates have the terms `form`.
+
+    Attributes:
+        listed: the axes of the updates that list edges.
+        order: the axes of the result.
+    """
+
+    form: Form
+    shape: tuple
+    target: Index
+    listed: Axes
+    order: Axes
+
+    @classmethod
+    def of(cls, eqn: Equation, graph: Graph) -> "_Scatter | None":
+        updates, forms = eqn.invars[2], graph.shared(Forms)
+        if not all(map(has_form, eqn.invars)) or updates.aval.dtype not in INEXACT:
+            return None
+        if left_alone(eqn, graph) or not (target := index_of(eqn, graph)):
+            return None
+        batch, outer, listed, inner = Access.of(eqn, graph).axes
+        count = math.prod(updates.aval.shape[d] for d in listed)
+        # Axes that are merged just for the scatter, as heads often are, can stay apart.
+        source = before_reshaping(updates, graph)
+        sizes = list(np.cumprod(source.aval.shape))
+        is_in_order = listed + inner == tuple(range(updates.aval.ndim))
+        if forms[updates][0].steps == 0 and is_in_order and count in sizes:
+            rank, updates = sizes.index(count) + 1, source
+            listed, inner = tuple(range(rank)), tuple(range(rank, source.aval.ndim))
+            shape = source.aval.shape[:rank]
+            positions = later(jnp.reshape, target.positions.array, shape)
+            target = target._replace(positions=Labelled.of(positions, listed, shape))
+        order = *batch, *outer, NODES, *inner
+        return cls(forms[updates], updates.aval.shape, target, listed, order)
+
+    def part(self, term: Term) -> tuple[Index, Axes]:
+        """The targets of a term's edges, and the axes that list them."""
+        whole = Term((Factor(self.target.positions),), (0,) * len(self.shape), self.shape)
+        part = whole.within(term.start[: len(self.shape)], term.shape[: len(self.shape)])
+        assert part is not None
+        listed = tuple(d for d in self.listed if term.shape[d] != 1)
+        return self.target._replace(positions=part.factors[0].value), listed
+
+    def result(self, values: Sequence[Labelled], access: Access, dtype: Any) -> Recipe:
+        blocks = tuple(_block(term, x, self.target.size) for term, x in zip(self.form, values))
+        shape = tuple((*self.shape, self.target.size)[d] for d in self.order)
+        return later(lax_table, access, later(assembled, blocks, self.order, shape, dtype))
 
 
-def _rewrite(
-    pattern: str, eqn: Equation, graph: Graph, function: Any, layout: Any, *parts: Any
-) -> Rewrite:
-    """`parts` are what was `_Found`, the weights and any indices, in the order of the operands."""
-    found = [part for part in parts if isinstance(part, _Found)]
-    options = edges.Sum(
-        layout,
-        tuple(part.rows for part in found),
-        tuple(part.dims for part in parts if isinstance(part, Factor)),
-        eqn.outvars[0].aval.dtype,
-        graph.scope.deterministic,
-        all(graph.comes_from_memory(part.operands[0]) for part in found),
-    )
-    operands, roundings = [], []
-    for part in parts:
-        for atom in part.operands if isinstance(part, _Found) else [getattr(part, "atom", part)]:
-            operands.append(atom)
-            roundings.append(getattr(part, "roundings", ()))
+def _onto(base: Array, total: Array, subtracts: bool) -> Array:
+    base = base.astype(total.dtype)
+    return base - total if subtracts else base + total
+
+
+def _each_dtype(
+    eqn: Equation, graph: Graph, is_whole: bool, result: Callable[[Any], Recipe]
+) -> Any:
+    """The replacements of a sum and of its rounding. Only a whole sum is rounded by its kernel."""
     replacements = []
     for last in with_rounding(eqn, graph):
-        own = function, options._replace(dtype=last.outvars[0].aval.dtype), tuple(roundings)
-        replacements.append(Replacement(last, _rounded_first, own, operands))
-    gathers = [gather for part in found for gather in part.gathers]
-    return Rewrite(pattern, "gather_reduce", _REASON, replacements, gathers)
+        dtype = last.outvars[0].aval.dtype
+        replacements.append(replacement(last, result(dtype if is_whole else working_dtype(dtype))))
+    return replacements
+
+
+def _split_product(eqn: Equation, forms: Forms) -> Replacement:
+    """A split or a slice of a matrix product, as a product for each part."""
+    parts = []
+    for var in eqn.outvars:
+        aval = var.aval
+        values = [computed(term, term.long_axes(aval.ndim), aval.dtype) for term in forms[var]]
+        blocks = tuple(map(_block, forms[var], values))
+        parts.append(later(assembled, blocks, tuple(range(aval.ndim)), aval.shape, aval.dtype))
+    return replacement(eqn, later(list, tuple(parts)) if name_of(eqn) == "split" else parts[0])
 
 
 def into_segments(eqn: Equation, graph: Graph) -> Rewrite | None:
-    """``zeros.at[targets].add(weights * rows)``"""
-    (base, indices, updates), access = eqn.invars, Access.of(eqn, graph)
-    if not (_can_fuse(updates.aval) and access.takes_rows and graph.constant(base) == 0):
+    """``table.at[targets].add(terms)``"""
+    base, scatter, access = eqn.invars[0], _Scatter.of(eqn, graph), Access.of(eqn, graph)
+    if scatter is None:
         return None
-    if left_alone(eqn, graph):
+    form, rank, subtracts = scatter.form, len(scatter.shape), name_of(eqn) == "scatter-sub"
+    is_new = graph.constant(base) == 0 and not subtracts
+    if not is_new and access.count < access.size:
+        return None  # The table is updated in place.
+    width = math.prod(scatter.shape[d] for d in scatter.order if d != NODES)
+    if (len(form) > 1 and width < _NARROWEST_SUM) or not all(scatter.part(t)[1] for t in form):
         return None
-    shape = updates.aval.shape
-    match = _weighted(factors_of(updates, graph), shape, indices.aval.ndim - 1, graph)
-    if match is None:
+
+    @functools.cache
+    def plans(dtype: Any) -> list[Plan]:
+        planner = Planner(graph, dtype)
+        return [planner.into_segments(term, rank, *scatter.part(term)) for term in form]
+
+    def result(dtype: Any) -> Recipe:
+        total = scatter.result([plan.value for plan in plans(dtype)], access, dtype)
+        return total if is_new else later(_onto, base, total, subtracts)
+
+    found = plans(working_dtype(base.aval.dtype))
+    if not any(plan.pattern for plan in found):
         return None
-    pattern = f"{'gather' if match[0].gathers else 'broadcast'} and scatter-add"
-    return _rewrite(pattern, eqn, graph, edges.into_segments, access, match[0], *match[1], indices)
+    # A matrix product that is needed anyway is cheaper to scatter than to do again.
+    products = [term for term in form if term.long_axes(rank)]
+    forms = graph.shared(Forms)
+    splits = [
+        _split_product(split, forms)
+        for split in _origins(products, "split")
+        if all(forms[var][0].long_axes(var.aval.ndim) for var in split.outvars)
+    ]
+    replacements = _each_dtype(eqn, graph, is_new and len(form) == 1, result)
+    absorbs = [_origins([term], "dot_general")[-1] for term in products]
+    return _rewrite(found, form, [*replacements, *splits])._replace(absorbs=absorbs)
 
 
-def _reduced(
-    eqn: Equation, graph: Graph, factors: Sequence[Factor], shape: tuple, kept: Sequence[int]
-) -> Rewrite | None:
-    """A sum of the product of the factors, which leaves its axes `kept`, in that order."""
-    gather = next(filter(None, (gather_of(factor, shape, graph) for factor in factors)), None)
-    summed = [d for d, n in enumerate(shape) if d not in kept and n != 1]
-    if gather is None or not summed:
+def _negated(x: Labelled) -> Labelled:
+    return Labelled(later(lax.neg, x.array), x.axes)
+
+
+def extremes(eqn: Equation, graph: Graph) -> Rewrite | None:
+    """``segment_max(x[sources], targets)``, or the minimum."""
+    base, is_max = eqn.invars[0], name_of(eqn) == "scatter-max"
+    if base.aval.dtype not in FLOATS or graph.constant(base) != (-np.inf if is_max else np.inf):
         return None
-    rank, layout = gather.invars[1].aval.ndim - 1, (shape, tuple(kept))
-    if summed[-1] < rank:
-        match = _weighted(factors, shape, rank, graph)
-        if match is None or not match[0].gathers:
-            return None
-        return _rewrite("gather and sum", eqn, graph, edges.over_edges, layout, match[0], *match[1])
-    are_last = all(d < summed[0] or shape[d] == 1 for d in kept)
-    sides = [_rows(factor, shape, rank, graph) for factor in factors]
-    if summed[0] < rank or not are_last or len(sides) != 2 or sides[0] is None or sides[1] is None:
+    scatter, access = _Scatter.of(eqn, graph), Access.of(eqn, graph)
+    factor = scatter and only_factor(scatter.form, scatter.shape)
+    if not (scatter and factor and factor.read) or scatter.target.size != access.size:
         return None
-    for one, other, factor in zip(sides, sides[::-1], factors):
-        assert one is not None and other is not None
-        if min(factor.axes) >= rank or not edges.can_dot(one.rows, other.operands[0].aval, shape):
-            return None
-    return _rewrite("gather and dot product", eqn, graph, edges.dot_products, layout, *sides)
+    [term], read = scatter.form, factor.read
+    if not is_max:
+        factor = factor._replace(read=read._replace(table=_negated(read.table)))
+    planner = Planner(graph, base.aval.dtype)
+    value = planner.maxima(term._replace(factors=(factor,)), *scatter.part(term))
+    if value is None:
+        return None
+    result = scatter.result([value if is_max else _negated(value)], access, base.aval.dtype)
+    pattern, covers = f"gather and {name_of(eqn)}", _origins([term], "gather")
+    return Rewrite(pattern, "gather_reduce", _FUSED, [replacement(eqn, result)], covers=covers)
 
 
 def over_axes(eqn: Equation, graph: Graph) -> Rewrite | None:
-    """``(weights * rows).sum(axes of the edges)``, or ``(rows * rows).sum(axes of a row)``"""
-    [terms] = eqn.invars
-    if not _can_fuse(terms.aval):
+    """A `reduce_sum` or a `dot_general` of gathered rows."""
+    forms, aval = graph.shared(Forms), eqn.outvars[0].aval
+    terms, rank = forms.summands(eqn), aval.ndim
+    if not any(term.has_read and term.long_axes(rank) for term in terms):
         return None
-    kept = [d for d in range(terms.aval.ndim) if d not in eqn.params["axes"]]
-    return _reduced(eqn, graph, factors_of(terms, graph), terms.aval.shape, kept)
+    is_dot = name_of(eqn) == "dot_general"
 
+    def plan(planner: Planner, term: Term) -> Plan:
+        if moved := forms.on_nodes(term, eqn):
+            return Plan(computed(moved, (), planner.dtype), "gather and product", "gather")
+        ways = [planner.over_bags, planner.dot_products]
+        if can_regroup(eqn):
+            ways.insert(0 if is_dot else 2, planner.over_nodes)
+        found = next(filter(None, (way(term, rank) for way in ways)), None)
+        return found or Plan(computed(term, term.long_axes(rank), planner.dtype), None)
 
-def contraction(eqn: Equation, graph: Graph) -> Rewrite | None:
-    """The same two sums as an einsum, in which one operand has every axis."""
-    contracted, batch = eqn.params["dimension_numbers"]
-    if not all(_can_fuse(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
+    @functools.cache
+    def plans(dtype: Any) -> list[Plan]:
+        return [plan(Planner(graph, dtype), term) for term in terms]
+
+    def result(dtype: Any) -> Recipe:
+        blocks = tuple(_block(term, plan.value) for term, plan in zip(terms, plans(dtype)))
+        return later(assembled, blocks, tuple(range(rank)), aval.shape, dtype)
+
+    found = plans(working_dtype(aval.dtype))
+    left = sum(plan.pattern is None for plan in found)
+    if left == len(found) or left > _MOST_LEFT:
         return None
-    if rounds_operands(eqn):
-        return None
-    for large, small in (0, 1), (1, 0):
-        shared = dict(zip(*((*contracted[k], *batch[k]) for k in (small, large))))
-        whole, other = eqn.invars[large], eqn.invars[small]
-        if len(shared) == other.aval.ndim:
-            factors = Factor.of(whole), Factor.of(other, [shared[d] for d in sorted(shared)])
-            free = [d for d in range(whole.aval.ndim) if d not in shared.values()]
-            kept = [*batch[large], *free]
-            return _reduced(eqn, graph, sources(factors, graph), whole.aval.shape, kept)
-    return None
+    return _rewrite(found, terms, _each_dtype(eqn, graph, len(terms) == 1, result))

@@ -1,0 +1,107 @@
+"""A softmax over segments, as jraph writes it.
+
+It subtracts each segment's maximum, which changes neither its value nor its derivatives. JAX still
+differentiates that maximum, with two more scatters and five gathers, and gets zero up to rounding.
+"""
+
+from typing import Any
+
+from jax import Array, lax
+
+from jaxops._accelerate.graph import Atom, Equation, Graph
+from jaxops._accelerate.patterns import scatters
+from jaxops._accelerate.patterns.access import Access, before_reshaping
+from jaxops._accelerate.primitives import name_of
+from jaxops._accelerate.rewrite import Replacement, Rewrite
+
+_PATTERN, _REASON = "softmax over segments", "the maximum that it subtracts needs no gradient"
+
+# A tuple is a primitive and its operands. A word stands for one array, or for one way to index.
+_TOTALS = "gather", ("scatter-add", 0, "write", "terms"), "read"
+_OF_TOTALS = "neg", ("mul", ("mul", "cotangent", ("integer_pow", _TOTALS)), "terms")
+_THROUGH_TOTALS = "gather", ("scatter-add", 0, "read", _OF_TOTALS), "write"
+_GRADIENT = "mul", ("add_any", ("div", "cotangent", _TOTALS), _THROUGH_TOTALS), "terms"
+_THROUGH_MAXIMA = "gather", ("scatter-add", 0, "read", ("neg", "gradient")), "write"
+
+
+def _indexing(eqn: Equation, graph: Graph) -> tuple[Access, Atom]:
+    access, indices = Access.of(eqn, graph).with_given_indices(eqn.invars[1], graph)
+    access = access._replace(is_sorted=False, is_unique=False)
+    return access, before_reshaping(indices, graph)
+
+
+def _matched(shape: Any, atom: Any, graph: Graph, names: dict[str, Any]) -> dict[str, Any] | None:
+    """`names`, with what the other words of `shape` stand for if `atom` has that shape."""
+    if isinstance(shape, str):
+        return names | {shape: atom} if names.get(shape, atom) == atom else None
+    if shape == 0:
+        return names if graph.constant(atom) == 0 else None
+    name, *parts = shape
+    eqn = graph.maker(atom, name)
+    if eqn is None or (name == "integer_pow" and eqn.params["y"] != -2):
+        return None
+    operands = list(eqn.invars)
+    if name in ("gather", "scatter-add"):
+        operands[1] = _indexing(eqn, graph)
+    for order in (operands, operands[::-1]) if name in ("mul", "add_any") else (operands,):
+        found: Any = names
+        for part, operand in zip(parts, order):
+            found = None if found is None else _matched(part, operand, graph, found)
+        if found is not None:
+            return found
+    return None
+
+
+def _reads_its_own_sum(names: dict[str, Any]) -> bool:
+    """Whether each term that is added to a segment reads that segment."""
+    (write, written), (read, indices) = names["write"], names["read"]
+    is_alike = write == read._replace(mode="fill", wraps=write.wraps) and not write.has_windows
+    return is_alike and written is indices and read.wraps >= write.wraps
+
+
+def _without_gradient(options: tuple, *operands: Array) -> Array:
+    function, own = options
+    return function(own, *map(lax.stop_gradient, operands))
+
+
+def maximum(eqn: Equation, graph: Graph) -> Rewrite | None:
+    """The maximum of a softmax whose gradient is not yet taken."""
+    steps = [eqn]
+    for name in "gather", "sub", "exp":
+        if not (user := graph.only_user(steps[-1].outvars[0], name)):
+            return None
+        steps.append(user)
+    _, read, shifted, exp = steps
+    users = {name_of(user): user for user in graph.all_users(exp.outvars[0], 2)}
+    if users.keys() != {"scatter-add", "div"} or shifted.invars[1] is not read.outvars[0]:
+        return None
+    totals = graph.only_user(users["scatter-add"].outvars[0], "gather")
+    if not totals or graph.only_user(totals.outvars[0], "div") is not users["div"]:
+        return None
+    known = {"terms": exp.outvars[0], "read": _indexing(read, graph)}
+    names = _matched(("div", "terms", _TOTALS), users["div"].outvars[0], graph, known)
+    if not names or not _reads_its_own_sum(names) or read.outvars[0].aval != exp.outvars[0].aval:
+        return None
+    answer = scatters.extreme(eqn, graph)
+    if not isinstance(answer, Rewrite):
+        return None
+    replacements = [
+        old._replace(function=_without_gradient, options=(old.function, old.options))
+        for old in answer.replacements
+    ]
+    return Rewrite(_PATTERN, answer.op, _REASON, replacements)
+
+
+def _same(_: None, x: Array) -> Array:
+    return x
+
+
+def gradient(eqn: Equation, graph: Graph) -> Rewrite | None:
+    """The sum of a softmax's gradient and of the part that goes through its maximum."""
+    shape = "add_any", "gradient", ("mul", _THROUGH_MAXIMA, ("select_n",))
+    names = _matched(shape, eqn.outvars[0], graph, {})
+    names = names and _matched(_GRADIENT, names["gradient"], graph, names)
+    if not names or not _reads_its_own_sum(names):
+        return None
+    replacement = Replacement(eqn, _same, None, [names["gradient"]])
+    return Rewrite(f"gradient of a {_PATTERN}", "segment_softmax", _REASON, [replacement])

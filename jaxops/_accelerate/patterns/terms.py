@@ -1,0 +1,303 @@
+"""The normal form of an array: a short sum of terms, each a product of factors, as in an einsum.
+
+The axes of a term are numbered. The first are those of the array, and any others are summed over.
+Each array in a term is a variable or a `Recipe`, until a replacement is traced.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._accelerate.graph import Atom, Equation
+from jaxops._accelerate.patterns.recipes import later
+from jaxops._math.dtypes import working_dtype
+from jaxops._ops.indexing.primitives.slices import Fill
+
+Axes = tuple[int, ...]
+NODES = -1
+"""The axis of a table that indices point into."""
+
+
+class Labelled(NamedTuple):
+    """An array, and the term's axis for each of its own that is longer than 1."""
+
+    array: Any
+    axes: Axes
+
+    @classmethod
+    def of(cls, array: Any, axes: Iterable[int], shape: Sequence[int]) -> "Labelled":
+        """From an axis for each of `shape`."""
+        return cls(array, tuple(d for d, n in zip(axes, shape, strict=True) if n != 1))
+
+    def aligned(self, order: Sequence[int]) -> Array:
+        """The array with these axes, which are 1 long where it does not vary."""
+        sizes = dict(zip(self.axes, (n for n in self.array.shape if n != 1), strict=True))
+        moves = [self.axes.index(d) for d in order if d in sizes]
+        x = self.array
+        if moves != list(range(len(sizes))):
+            x = x.reshape(list(sizes.values())).transpose(moves)
+        return x.reshape([sizes.get(d, 1) for d in order])
+
+
+class Index(NamedTuple):
+    """The row of each edge in a table of `size` rows.
+
+    Attributes:
+        mode: as in `Access`. With "clip", the positions are already in range.
+    """
+
+    positions: Labelled
+    size: int
+    mode: str = "clip"
+    is_sorted: bool = False
+
+
+class Read(NamedTuple):
+    """A gather. Its `fill` is 0 or NaN, and counts only in the mode "fill"."""
+
+    table: Labelled
+    at: Index
+    fill: Fill | None = None
+
+    @property
+    def edges(self) -> Axes:
+        """The axes that list the edges of one table, which leaves out those of a batch."""
+        return tuple(d for d in self.at.positions.axes if d not in self.table.axes)
+
+    @property
+    def row(self) -> Axes:
+        return tuple(d for d in self.table.axes if d not in (NODES, *self.at.positions.axes))
+
+
+class Factor(NamedTuple):
+    """An array in a product.
+
+    Attributes:
+        read: the gather that gives the same array, if one does.
+        masks: where one is false, the product of all the factors that have that mask is zero.
+        divides: whether it is a divisor.
+    """
+
+    value: Labelled
+    read: Read | None = None
+    masks: tuple[Labelled, ...] = ()
+    divides: bool = False
+
+    @property
+    def axes(self) -> Axes:
+        return self.value.axes
+
+    def mapped(self, change: Callable[[Labelled], Labelled]) -> "Factor":
+        """The factor with a change to the axes of each of its arrays."""
+        read = self.read
+        if read:
+            at = read.at._replace(positions=change(read.at.positions))
+            read = Read(change(read.table), at, read.fill)
+        read = read if read and read.edges else None
+        return Factor(change(self.value), read, tuple(map(change, self.masks)), self.divides)
+
+
+class Term(NamedTuple):
+    """A product that covers a block of the array, such as one operand of a concatenation.
+
+    Attributes:
+        start: where the block starts along each axis.
+        shape: its extent.
+        precision: that of the sum over the axes that the array lacks.
+        is_padded: whether the array has zeros beside it, which belong to no term.
+        origins: the gathers, matrix products and splits that the term was read through.
+        steps: through how many equations it was read.
+    """
+
+    factors: tuple[Factor, ...]
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+    is_negated: bool = False
+    precision: Any = None
+    is_padded: bool = False
+    origins: tuple[Equation, ...] = ()
+    steps: int = 0
+
+    @classmethod
+    def of(cls, atom: Atom) -> "Term":
+        """An array as it is."""
+        shape = atom.aval.shape
+        return cls((Factor(Labelled.of(atom, range(len(shape)), shape)),), (0,) * len(shape), shape)
+
+    def size(self, axes: Iterable[int]) -> int:
+        return math.prod(self.shape[d] for d in axes)
+
+    def long_axes(self, first: int = 0) -> Axes:
+        """The axes from `first` on that are longer than 1."""
+        return tuple(d for d in range(first, len(self.shape)) if self.shape[d] != 1)
+
+    @property
+    def has_read(self) -> bool:
+        return any(factor.read for factor in self.factors)
+
+    @property
+    def shared_masks(self) -> tuple[Labelled, ...]:
+        """Those that every factor has."""
+        first, *others = self.factors
+        return tuple(m for m in first.masks if all(m in factor.masks for factor in others))
+
+    def mapped(self, change: Callable[[Labelled], Labelled], **fields: Any) -> "Term":
+        return self._replace(factors=tuple(f.mapped(change) for f in self.factors), **fields)
+
+    def moved(self, places: Sequence[int | None], shape: Sequence[int]) -> "Term":
+        """The term in an array of this shape, which has each of the term's axes at its place.
+
+        An axis of length 1 may have no place, and the term then repeats along those left over.
+        Summed axes need none either.
+        """
+        places = [*places, *range(len(shape), len(shape) + len(self.shape) - len(places))]
+        rank = max([len(shape), *(d + 1 for d in places if d is not None)])
+        start, extent = [0] * rank, [*shape, *[1] * (rank - len(shape))]
+        for old, new in enumerate(places):
+            if new is not None:
+                start[new], extent[new] = self.start[old], self.shape[old]
+        names: Any = [*places, NODES]
+        return self.mapped(
+            lambda x: Labelled(x.array, tuple(names[d] for d in x.axes)),
+            start=tuple(start),
+            shape=tuple(extent),
+        )
+
+    def within(self, start: Sequence[int], shape: Sequence[int]) -> "Term | None":
+        """The part of the term in a block of its first axes, or None if it has none there."""
+        term = self
+        for d, (first, length) in enumerate(zip(start, shape)):
+            low = max(first, self.start[d])
+            length = min(first + length, self.start[d] + self.shape[d]) - low
+            if length <= 0:
+                return None
+            if length != self.shape[d]:
+                change = functools.partial(cut, axis=d, start=low - self.start[d], length=length)
+                start_, shape_ = with_item(term.start, d, low), with_item(term.shape, d, length)
+                term = term.mapped(change, start=start_, shape=shape_)
+        return term
+
+    def shifted(self, offsets: Sequence[int]) -> "Term":
+        moved = map(operator.add, self.start, offsets)
+        return self._replace(start=(*moved, *self.start[len(offsets) :]))
+
+
+def with_item(items: tuple, position: int, item: Any) -> tuple:
+    return (*items[:position], item, *items[position + 1 :])
+
+
+def union(*groups: Iterable[int]) -> Axes:
+    """The axes of all the groups, in the order in which they first appear."""
+    return tuple(dict.fromkeys(d for group in groups for d in group))
+
+
+def without(axes: Iterable[int], *groups: Iterable[int]) -> Axes:
+    others = set().union(*groups)
+    return tuple(d for d in axes if d not in others)
+
+
+def axes_of(factors: Iterable[Factor]) -> Axes:
+    """The axes along which a product varies, in rising order."""
+    return tuple(sorted({d for f in factors for x in (f.value, *f.masks) for d in x.axes}))
+
+
+def stored(factors: Iterable[Factor]) -> tuple[Factor, ...]:
+    """The factors as plain arrays, so that a recipe does not hold their tables."""
+    return tuple(factor._replace(read=None) for factor in factors)
+
+
+def _sliced(x: Labelled, axis: int, start: int, length: int) -> Array:
+    return lax.slice_in_dim(x.aligned(x.axes), start, start + length, axis=x.axes.index(axis))
+
+
+def cut(x: Labelled, axis: int, start: int, length: int) -> Labelled:
+    if axis not in x.axes:
+        return x
+    axes = without(x.axes, [axis]) if length == 1 else x.axes
+    return Labelled(later(_sliced, x, axis, start, length), axes)
+
+
+def all_of(masks: Iterable[Labelled], order: Sequence[int]) -> Array | None:
+    """Where every mask is true, or None if there are none."""
+    arrays = [mask.aligned(order) for mask in masks]
+    return functools.reduce(operator.and_, arrays) if arrays else None
+
+
+def _masked(factor: Factor, order: Sequence[int], fill: int) -> Array:
+    x, kept = factor.value.aligned(order), all_of(factor.masks, order)
+    return x if kept is None else jnp.where(kept, x, fill)
+
+
+def product(factors: Sequence[Factor], order: Sequence[int], dtype: Any, fill: int = 0) -> Array:
+    """The product at its smallest shape. A masked factor counts as `fill`, and a divisor as 1."""
+    if len(factors) == 1 and not factors[0].divides:
+        return _masked(factors[0], order, fill)
+    arrays = [
+        (_masked(f, order, 1 if f.divides else fill).astype(working_dtype(dtype)), f.divides)
+        for f in sorted(factors, key=lambda f: f.divides)
+    ]
+    result = 1 / arrays[0][0] if arrays[0][1] else arrays[0][0]
+    for x, divides in arrays[1:]:
+        result = result / x if divides else result * x
+    return result
+
+
+def _contracted(
+    factors: tuple[Factor, ...], masks: Any, summed: Axes, kept: Axes, precision: Any, dtype: Any
+) -> Array:
+    inside = [f for f in factors if not set(f.axes).isdisjoint(summed)]
+    outside = [f for f in factors if set(f.axes).isdisjoint(summed)]
+    if inside:
+        arrays = [product([f], axes_of([f]), dtype) for f in inside]
+        common, axes = jnp.result_type(*arrays), without(axes_of(inside), summed)
+        operands: list[Any] = []
+        for x, factor in zip(arrays, inside):
+            operands += x.astype(common), [d - NODES for d in axes_of([factor])]
+        total = jnp.einsum(
+            *operands,
+            [d - NODES for d in axes],
+            precision=precision,
+            preferred_element_type=working_dtype(dtype),
+        )
+        outside.append(Factor(Labelled(total, axes)))
+    result, is_kept = product(outside, kept, dtype), all_of(masks, kept)
+    return result if is_kept is None else jnp.where(is_kept, result, 0)
+
+
+def computed(term: Term, summed: Axes, dtype: Any) -> Labelled:
+    """The term by lax's own ops, without its sign. Sums and products are at least in float32."""
+    masks, kept = term.shared_masks, without(axes_of(term.factors), summed)
+    masks = tuple(mask for mask in masks if set(mask.axes) <= set(kept))
+    factors = tuple(
+        Factor(f.value, None, tuple(m for m in f.masks if m not in masks), f.divides)
+        for f in term.factors
+    )
+    return Labelled(later(_contracted, factors, masks, summed, kept, term.precision, dtype), kept)
+
+
+class Block(NamedTuple):
+    """The value of a term, and its place in the result."""
+
+    value: Labelled
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+    is_negated: bool
+
+
+def assembled(blocks: Sequence[Block], order: Axes, shape: tuple, dtype: Any) -> Array:
+    """The sum of the blocks, as an array of this shape whose axes are `order`."""
+    total = None
+    for value, start, extent, is_negated in blocks:
+        x = jnp.broadcast_to(value.aligned(order), [extent[d] for d in order])
+        x = x.astype(dtype if len(blocks) == 1 else working_dtype(dtype))
+        if x.shape != shape:
+            x = jnp.pad(x, [(start[d], n - start[d] - extent[d]) for d, n in zip(order, shape)])
+        x = 0 - x if is_negated else x
+        total = x if total is None else total + x
+    assert total is not None
+    return total
