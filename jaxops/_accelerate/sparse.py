@@ -96,7 +96,12 @@ def _csr(data: Array, columns: Array, offsets: Array, x: Array, **params: Any) -
     return _in_rows(data, rows, columns, x, params["shape"], params["transpose"])
 
 
-_IN_CUSPARSE = {"coo_matvec": _coo, "coo_matmat": _coo, "csr_matvec": _csr, "csr_matmat": _csr}
+_IN_CUSPARSE: dict[str, Callable[..., Array | None]] = {
+    "coo_matvec": _coo,
+    "coo_matmat": _coo,
+    "csr_matvec": _csr,
+    "csr_matmat": _csr,
+}
 """On a GPU these call cuSPARSE, so they are replaced only for the sake of a fixed order."""
 _PRODUCTS: dict[str, Callable[..., Array | None]] = {
     "bcoo_dot_general": _bcoo,

@@ -270,7 +270,7 @@ def dot_products(sides: tuple[Rows, Rows], layout: Layout) -> Array:
     edges, rank = layout.edges, len(layout.edges)
     tables = [_table(side.read, edges[:-1], layout) for side in sides]
     given = [side.read.at.positions.aligned(edges) for side in sides]
-    kept = [all_of(side.masks, edges) for side in sides]
+    kept: list[Any] = [all_of(side.masks, edges) for side in sides]
     fills = [side.read.fill for side in sides]
     outside = [(at < 0) | (at >= side.read.at.size) for at, side in zip(given, sides)]
     # An edge that reads NaN is kept and then spoilt, so that the other table's gradient is NaN too.
@@ -280,13 +280,13 @@ def dot_products(sides: tuple[Rows, Rows], layout: Layout) -> Array:
         for side, is_nan in zip(sides, reads_nan)
     ]
     positions = list(given)
-    for k, mask in enumerate(kept):
-        for j in () if mask is None else (0, 1) if ends[k].mode == "promise" else (k,):
-            positions[j] = jnp.where(mask, positions[j], -1)
+    for k in (k for k, side in enumerate(sides) if side.masks):
+        for j in (0, 1) if ends[k].mode == "promise" else (k,):
+            positions[j] = jnp.where(kept[k], positions[j], -1)
             ends[j] = ends[j]._replace(is_sorted=False)
     dots = bind_edges(
         gather_dot_p,
-        Operands(tables[0], *positions, y=tables[1]),
+        Operands(tables[0], positions[0], positions[1], y=tables[1]),
         head_dims=len(layout.heads),
         **_params(layout, rank, *ends),
     )

@@ -142,7 +142,7 @@ class Forms:
     def __getitem__(self, atom: Atom) -> Form:
         return (isinstance(atom, Var) and self._forms.get(atom)) or [Term.of(atom)]
 
-    def _finished(self, var: Var, form: Form) -> Form:
+    def _finished(self, var: Atom, form: Form) -> Form:
         factor, whole = only_factor(form, var.aval.shape), Term.of(var).factors[0]
         if factor and factor.read and len(factor.axes) == len(whole.axes):
             form = [form[0]._replace(factors=(whole._replace(read=factor.read),))]

@@ -104,8 +104,8 @@ def _selected(mask: Labelled, x: Labelled) -> Array:
 def _gathered(table: Labelled, at: Index, batch: Axes, row: Axes, deterministic: bool) -> Array:
     positions = at.positions.aligned(union(batch, at.positions.axes))
     x = table.aligned((*batch, NODES, *row))
-    params = {"axis": len(batch), "batch_dims": len(batch), "wrap_negative_indices": False}
-    params |= shared_params(deterministic) | {"op": "accelerate", "mode": "clip"}
+    params = shared_params(deterministic) | {"op": "accelerate", "mode": "clip"}
+    params |= {"axis": len(batch), "batch_dims": len(batch), "wrap_negative_indices": False}
     return bind(gather_p, x, positions, fill=Fill.of(0, x.dtype), **params)
 
 

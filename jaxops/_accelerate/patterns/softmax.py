@@ -16,9 +16,13 @@ from jaxops._accelerate.rewrite import Replacement, Rewrite
 
 _PATTERN, _REASON = "softmax over segments", "the maximum that it subtracts needs no gradient"
 
-# A tuple is a primitive and its operands. A word stands for one array, or for one way to index.
+# A tuple is a primitive and its operands, and a list has alternatives. A word stands for one array,
+# or for one way to index.
 _TOTALS = "gather", ("scatter-add", 0, "write", "terms"), "read"
-_OF_TOTALS = "neg", ("mul", ("mul", "cotangent", ("integer_pow", _TOTALS)), "terms")
+_OF_TOTALS = [  # JAX 0.12 changed the derivative of a quotient.
+    ("mul", ("div", "terms", _TOTALS), ("neg", ("div", "cotangent", _TOTALS))),
+    ("neg", ("mul", ("mul", "cotangent", ("integer_pow", _TOTALS)), "terms")),
+]
 _THROUGH_TOTALS = "gather", ("scatter-add", 0, "read", _OF_TOTALS), "write"
 _GRADIENT = "mul", ("add_any", ("div", "cotangent", _TOTALS), _THROUGH_TOTALS), "terms"
 _THROUGH_MAXIMA = "gather", ("scatter-add", 0, "read", ("neg", "gradient")), "write"
@@ -34,6 +38,8 @@ def _matched(shape: Any, atom: Any, graph: Graph, names: dict[str, Any]) -> dict
     """`names`, with what the other words of `shape` stand for if `atom` has that shape."""
     if isinstance(shape, str):
         return names | {shape: atom} if names.get(shape, atom) == atom else None
+    if isinstance(shape, list):
+        return next(filter(None, (_matched(one, atom, graph, names) for one in shape)), None)
     if shape == 0:
         return names if graph.constant(atom) == 0 else None
     name, *parts = shape
@@ -66,7 +72,7 @@ def _without_gradient(options: tuple, *operands: Array) -> Array:
 
 def maximum(eqn: Equation, graph: Graph) -> Rewrite | None:
     """The maximum of a softmax whose gradient is not yet taken."""
-    steps = [eqn]
+    steps: list[Any] = [eqn]
     for name in "gather", "sub", "exp":
         if not (user := graph.only_user(steps[-1].outvars[0], name)):
             return None
@@ -76,10 +82,10 @@ def maximum(eqn: Equation, graph: Graph) -> Rewrite | None:
     if users.keys() != {"scatter-add", "div"} or shifted.invars[1] is not read.outvars[0]:
         return None
     totals = graph.only_user(users["scatter-add"].outvars[0], "gather")
-    if not totals or graph.only_user(totals.outvars[0], "div") is not users["div"]:
+    if not totals or not (quotient := graph.only_user(totals.outvars[0], "div")):
         return None
     known = {"terms": exp.outvars[0], "read": _indexing(read, graph)}
-    names = _matched(("div", "terms", _TOTALS), users["div"].outvars[0], graph, known)
+    names = _matched(("div", "terms", _TOTALS), quotient.outvars[0], graph, known)
     if not names or not _reads_its_own_sum(names) or read.outvars[0].aval != exp.outvars[0].aval:
         return None
     answer = scatters.extreme(eqn, graph)

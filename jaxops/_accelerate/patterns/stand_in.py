@@ -29,5 +29,5 @@ stand_in_p.def_abstract_eval(lambda value, _: value)
 ad.defjvp(stand_in_p, None, lambda tangent, *_: tangent)
 ad.primitive_transposes[stand_in_p] = lambda ct, *_: [None, ct]
 batching.fancy_primitive_batchers[stand_in_p] = _batch
-jet.jet_rules[stand_in_p] = lambda primals, series: (primals[0], series[1])
+jet.jet_rules[stand_in_p] = lambda primals, series, **_: (primals[0], series[1])
 mlir.register_lowering(stand_in_p, lambda _, value, equal: [value])
