@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxops._accelerate.graph import Equation
-from jaxops._accelerate.patterns.one_way import one_way_p
+from jaxops._accelerate.patterns.normal_form.one_way import one_way_p
 from jaxops._accelerate.patterns.overwrite import overwrite_p
 from jaxops._accelerate.patterns.stand_in import stand_in_p
 from jaxops._accelerate.primitives import name_of

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from jaxops._accelerate.patterns import gathers, phases, scatters, softmax, sums
+from jaxops._accelerate.patterns import extremes, gathers, phases, scatters, softmax, sums
 from jaxops._accelerate.rewrite import Pattern
 
 _SQUARES = "integer_pow", "square", "pow", "mul"
@@ -10,10 +10,10 @@ _SQUARES = "integer_pow", "square", "pow", "mul"
 PATTERNS: Mapping[str, Sequence[Pattern]] = {
     "gather": [gathers.gather],
     "dynamic_slice": [gathers.one_slice],
-    "scatter-add": [sums.into_segments, scatters.add],
+    "scatter-add": [extremes.gradient, sums.into_segments, scatters.add],
     "scatter-sub": [sums.into_segments, scatters.add],
-    "scatter-max": [softmax.maximum, sums.extremes, scatters.extreme],
-    "scatter-min": [sums.extremes, scatters.extreme],
+    "scatter-max": [softmax.maximum, extremes.of_rows, scatters.extreme],
+    "scatter-min": [extremes.of_rows, scatters.extreme],
     "scatter-mul": [scatters.multiply],
     "scatter": [scatters.assign],
     "select_and_scatter_add": [scatters.pooling_gradient],

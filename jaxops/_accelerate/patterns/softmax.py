@@ -8,57 +8,25 @@ from typing import Any
 
 from jax import Array, lax
 
-from jaxops._accelerate.graph import Atom, Equation, Graph
+from jaxops._accelerate.graph import Equation, Graph
 from jaxops._accelerate.patterns import scatters
-from jaxops._accelerate.patterns.access import Access, before_reshaping
+from jaxops._accelerate.patterns.templates import Names, indexing, matched
 from jaxops._accelerate.primitives import name_of
 from jaxops._accelerate.rewrite import Replacement, Rewrite
 
 _PATTERN, _REASON = "softmax over segments", "the maximum that it subtracts needs no gradient"
 
-# A tuple is a primitive and its operands, and a list has alternatives. A word stands for one array,
-# or for one way to index.
 _TOTALS = "gather", ("scatter-add", 0, "write", "terms"), "read"
 _OF_TOTALS = [  # JAX 0.12 changed the derivative of a quotient.
     ("mul", ("div", "terms", _TOTALS), ("neg", ("div", "cotangent", _TOTALS))),
-    ("neg", ("mul", ("mul", "cotangent", ("integer_pow", _TOTALS)), "terms")),
+    ("neg", ("mul", ("mul", "cotangent", ("integer_pow", _TOTALS, -2)), "terms")),
 ]
 _THROUGH_TOTALS = "gather", ("scatter-add", 0, "read", _OF_TOTALS), "write"
 _GRADIENT = "mul", ("add_any", ("div", "cotangent", _TOTALS), _THROUGH_TOTALS), "terms"
 _THROUGH_MAXIMA = "gather", ("scatter-add", 0, "read", ("neg", "gradient")), "write"
 
 
-def _indexing(eqn: Equation, graph: Graph) -> tuple[Access, Atom]:
-    access, indices = Access.of(eqn, graph).with_given_indices(eqn.invars[1], graph)
-    access = access._replace(is_sorted=False, is_unique=False)
-    return access, before_reshaping(indices, graph)
-
-
-def _matched(shape: Any, atom: Any, graph: Graph, names: dict[str, Any]) -> dict[str, Any] | None:
-    """`names`, with what the other words of `shape` stand for if `atom` has that shape."""
-    if isinstance(shape, str):
-        return names | {shape: atom} if names.get(shape, atom) == atom else None
-    if isinstance(shape, list):
-        return next(filter(None, (_matched(one, atom, graph, names) for one in shape)), None)
-    if shape == 0:
-        return names if graph.constant(atom) == 0 else None
-    name, *parts = shape
-    eqn = graph.maker(atom, name)
-    if eqn is None or (name == "integer_pow" and eqn.params["y"] != -2):
-        return None
-    operands = list(eqn.invars)
-    if name in ("gather", "scatter-add"):
-        operands[1] = _indexing(eqn, graph)
-    for order in (operands, operands[::-1]) if name in ("mul", "add_any") else (operands,):
-        found: Any = names
-        for part, operand in zip(parts, order):
-            found = None if found is None else _matched(part, operand, graph, found)
-        if found is not None:
-            return found
-    return None
-
-
-def _reads_its_own_sum(names: dict[str, Any]) -> bool:
+def _reads_its_own_sum(names: Names) -> bool:
     """Whether each term that is added to a segment reads that segment."""
     (write, written), (read, indices) = names["write"], names["read"]
     is_alike = write == read._replace(mode="fill", wraps=write.wraps) and not write.has_windows
@@ -84,8 +52,8 @@ def maximum(eqn: Equation, graph: Graph) -> Rewrite | None:
     totals = graph.only_user(users["scatter-add"].outvars[0], "gather")
     if not totals or not (quotient := graph.only_user(totals.outvars[0], "div")):
         return None
-    known = {"terms": exp.outvars[0], "read": _indexing(read, graph)}
-    names = _matched(("div", "terms", _TOTALS), quotient.outvars[0], graph, known)
+    known = {"terms": exp.outvars[0], "read": indexing(read, graph)}
+    names = matched(("div", "terms", _TOTALS), quotient.outvars[0], graph, known)
     if not names or not _reads_its_own_sum(names) or read.outvars[0].aval != exp.outvars[0].aval:
         return None
     answer = scatters.extreme(eqn, graph)
@@ -104,9 +72,9 @@ def _same(_: None, x: Array) -> Array:
 
 def gradient(eqn: Equation, graph: Graph) -> Rewrite | None:
     """The sum of a softmax's gradient and of the part that goes through its maximum."""
-    shape = "add_any", "gradient", ("mul", _THROUGH_MAXIMA, ("select_n",))
-    names = _matched(shape, eqn.outvars[0], graph, {})
-    names = names and _matched(_GRADIENT, names["gradient"], graph, names)
+    template = "add_any", "gradient", ("mul", _THROUGH_MAXIMA, ("select_n",))
+    names = matched(template, eqn.outvars[0], graph, {})
+    names = names and matched(_GRADIENT, names["gradient"], graph, names)
     if not names or not _reads_its_own_sum(names):
         return None
     replacement = Replacement(eqn, _same, None, [names["gradient"]])

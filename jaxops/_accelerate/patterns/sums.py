@@ -6,36 +6,29 @@ Each term of the form becomes one call of a primitive, so no array of edges by c
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxops._accelerate.graph import Equation, Graph
-from jaxops._accelerate.patterns.access import Access, before_reshaping
-from jaxops._accelerate.patterns.conversions import FLOATS, INEXACT, with_rounding
-from jaxops._accelerate.patterns.forms import Form, Forms, can_regroup, has_form, only_factor
-from jaxops._accelerate.patterns.indices import index_of, lax_table
-from jaxops._accelerate.patterns.plans import Plan, Planner
-from jaxops._accelerate.patterns.recipes import Recipe, later, replacement
-from jaxops._accelerate.patterns.scatters import left_alone
-from jaxops._accelerate.patterns.terms import (
+from jaxops._accelerate.patterns.access import Access
+from jaxops._accelerate.patterns.conversions import with_rounding
+from jaxops._accelerate.patterns.normal_form.forms import Forms, can_regroup
+from jaxops._accelerate.patterns.normal_form.plans import Plan, Planner
+from jaxops._accelerate.patterns.normal_form.recipes import Recipe, later, replacement
+from jaxops._accelerate.patterns.normal_form.terms import (
     NODES,
-    Axes,
-    Block,
-    Factor,
-    Index,
-    Labelled,
+    Form,
     Term,
-    assembled,
-    computed,
+    origins,
 )
+from jaxops._accelerate.patterns.normal_form.updates import Scatter
+from jaxops._accelerate.patterns.normal_form.values import Block, assembled, computed
 from jaxops._accelerate.primitives import name_of
 from jaxops._accelerate.rewrite import Replacement, Rewrite
 from jaxops._math.dtypes import working_dtype
 
-_FUSED = "the rows are then never stored, here or in a gradient"
+FUSED = "the rows are then never stored, here or in a gradient"
 _MOVED = "the edges outnumber the nodes, so the product is done on the nodes"
 _NARROWEST_SUM = 4
 """Narrower rows are cheaper to add up first than to scatter term by term."""
@@ -43,70 +36,11 @@ _MOST_LEFT = 2
 """How many terms of a matrix product may stay on the edges, each as a product of its own."""
 
 
-def _block(term: Term, value: Labelled, size: int = 1) -> Block:
-    """The last entries are those of the axis `NODES`."""
-    return Block(value, (*term.start, 0), (*term.shape, size), term.is_negated)
-
-
-def _origins(terms: Sequence[Term], *names: str) -> list[Equation]:
-    return list(dict.fromkeys(e for term in terms for e in term.origins if name_of(e) in names))
-
-
 def _rewrite(plans: Sequence[Plan], terms: Form, replacements: Sequence[Replacement]) -> Rewrite:
     plan = next(plan for plan in plans if plan.pattern)
-    reason = _FUSED if plan.op == "gather_reduce" else _MOVED
-    covers = _origins(terms, "gather")
+    reason = _MOVED if "product" in str(plan.pattern) and plan.op != "gather_reduce" else FUSED
+    covers = origins(terms, "gather")
     return Rewrite(str(plan.pattern), plan.op, reason, replacements, covers=covers)
-
-
-class _Scatter(NamedTuple):
-    """A scatter whose updates have the terms `form`.
-
-    Attributes:
-        listed: the axes of the updates that list edges.
-        order: the axes of the result.
-    """
-
-    form: Form
-    shape: tuple
-    target: Index
-    listed: Axes
-    order: Axes
-
-    @classmethod
-    def of(cls, eqn: Equation, graph: Graph) -> "_Scatter | None":
-        updates, forms = eqn.invars[2], graph.shared(Forms)
-        if not all(map(has_form, eqn.invars)) or updates.aval.dtype not in INEXACT:
-            return None
-        if left_alone(eqn, graph) or not (target := index_of(eqn, graph)):
-            return None
-        batch, outer, listed, inner = Access.of(eqn, graph).axes
-        count = math.prod(updates.aval.shape[d] for d in listed)
-        # Axes that are merged just for the scatter, as heads often are, can stay apart.
-        source = before_reshaping(updates, graph)
-        sizes = list(np.cumprod(source.aval.shape))
-        is_in_order = listed + inner == tuple(range(updates.aval.ndim))
-        if forms[updates][0].steps == 0 and is_in_order and count in sizes:
-            rank, updates = sizes.index(count) + 1, source
-            listed, inner = tuple(range(rank)), tuple(range(rank, source.aval.ndim))
-            shape = source.aval.shape[:rank]
-            positions = later(jnp.reshape, target.positions.array, shape)
-            target = target._replace(positions=Labelled.of(positions, listed, shape))
-        order = *batch, *outer, NODES, *inner
-        return cls(forms[updates], updates.aval.shape, target, listed, order)
-
-    def part(self, term: Term) -> tuple[Index, Axes]:
-        """The targets of a term's edges, and the axes that list them."""
-        whole = Term((Factor(self.target.positions),), (0,) * len(self.shape), self.shape)
-        part = whole.within(term.start[: len(self.shape)], term.shape[: len(self.shape)])
-        assert part is not None
-        listed = tuple(d for d in self.listed if term.shape[d] != 1)
-        return self.target._replace(positions=part.factors[0].value), listed
-
-    def result(self, values: Sequence[Labelled], access: Access, dtype: Any) -> Recipe:
-        blocks = tuple(_block(term, x, self.target.size) for term, x in zip(self.form, values))
-        shape = tuple((*self.shape, self.target.size)[d] for d in self.order)
-        return later(lax_table, access, later(assembled, blocks, self.order, shape, dtype))
 
 
 def _onto(base: Array, total: Array, subtracts: bool) -> Array:
@@ -131,14 +65,14 @@ def _split_product(eqn: Equation, forms: Forms) -> Replacement:
     for var in eqn.outvars:
         aval = var.aval
         values = [computed(term, term.long_axes(aval.ndim), aval.dtype) for term in forms[var]]
-        blocks = tuple(map(_block, forms[var], values))
+        blocks = tuple(map(Block.of, forms[var], values))
         parts.append(later(assembled, blocks, tuple(range(aval.ndim)), aval.shape, aval.dtype))
     return replacement(eqn, later(list, tuple(parts)) if name_of(eqn) == "split" else parts[0])
 
 
 def into_segments(eqn: Equation, graph: Graph) -> Rewrite | None:
     """``table.at[targets].add(terms)``"""
-    base, scatter, access = eqn.invars[0], _Scatter.of(eqn, graph), Access.of(eqn, graph)
+    base, scatter, access = eqn.invars[0], Scatter.of(eqn, graph), Access.of(eqn, graph)
     if scatter is None:
         return None
     form, rank, subtracts = scatter.form, len(scatter.shape), name_of(eqn) == "scatter-sub"
@@ -166,37 +100,12 @@ def into_segments(eqn: Equation, graph: Graph) -> Rewrite | None:
     forms = graph.shared(Forms)
     splits = [
         _split_product(split, forms)
-        for split in _origins(products, "split")
+        for split in origins(products, "split")
         if all(forms[var][0].long_axes(var.aval.ndim) for var in split.outvars)
     ]
     replacements = _each_dtype(eqn, graph, is_new and len(form) == 1, result)
-    absorbs = [_origins([term], "dot_general")[-1] for term in products]
+    absorbs = [origins([term], "dot_general")[-1] for term in products]
     return _rewrite(found, form, [*replacements, *splits])._replace(absorbs=absorbs)
-
-
-def _negated(x: Labelled) -> Labelled:
-    return Labelled(later(lax.neg, x.array), x.axes)
-
-
-def extremes(eqn: Equation, graph: Graph) -> Rewrite | None:
-    """``segment_max(x[sources], targets)``, or the minimum."""
-    base, is_max = eqn.invars[0], name_of(eqn) == "scatter-max"
-    if base.aval.dtype not in FLOATS or graph.constant(base) != (-np.inf if is_max else np.inf):
-        return None
-    scatter, access = _Scatter.of(eqn, graph), Access.of(eqn, graph)
-    factor = scatter and only_factor(scatter.form, scatter.shape)
-    if not (scatter and factor and factor.read) or scatter.target.size != access.size:
-        return None
-    [term], read = scatter.form, factor.read
-    if not is_max:
-        factor = factor._replace(read=read._replace(table=_negated(read.table)))
-    planner = Planner(graph, base.aval.dtype)
-    value = planner.maxima(term._replace(factors=(factor,)), *scatter.part(term))
-    if value is None:
-        return None
-    result = scatter.result([value if is_max else _negated(value)], access, base.aval.dtype)
-    pattern, covers = f"gather and {name_of(eqn)}", _origins([term], "gather")
-    return Rewrite(pattern, "gather_reduce", _FUSED, [replacement(eqn, result)], covers=covers)
 
 
 def over_axes(eqn: Equation, graph: Graph) -> Rewrite | None:
@@ -221,7 +130,7 @@ def over_axes(eqn: Equation, graph: Graph) -> Rewrite | None:
         return [plan(Planner(graph, dtype), term) for term in terms]
 
     def result(dtype: Any) -> Recipe:
-        blocks = tuple(_block(term, plan.value) for term, plan in zip(terms, plans(dtype)))
+        blocks = tuple(Block.of(term, plan.value) for term, plan in zip(terms, plans(dtype)))
         return later(assembled, blocks, tuple(range(rank)), aval.shape, dtype)
 
     found = plans(working_dtype(aval.dtype))

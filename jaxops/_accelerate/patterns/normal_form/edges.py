@@ -13,17 +13,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._accelerate.patterns.access import shared_params
-from jaxops._accelerate.patterns.one_way import forward_only
-from jaxops._accelerate.patterns.terms import (
+from jaxops._accelerate.patterns.normal_form.one_way import forward_only
+from jaxops._accelerate.patterns.normal_form.terms import (
     NODES,
     Axes,
     Factor,
     Index,
     Labelled,
     Read,
-    all_of,
-    product,
 )
+from jaxops._accelerate.patterns.normal_form.values import all_of, product
 from jaxops._core.primitive import bind
 from jaxops._math.dtypes import working_dtype
 from jaxops._ops.indexing.edge_dims import EdgeDims
@@ -173,7 +172,7 @@ def _edges(rows: Rows, factors: Sequence[Factor], layout: Layout, sums: int) -> 
         weights = weights.astype(layout.dtype)
     outside, spoilt = (positions < 0) | (positions >= source.size), None
     # A row of zeros times a weight that is not finite is NaN.
-    zeros = outside if fill and fill.value == 0 else None
+    zeros = outside if rows.read.has_zeros else None
     if kept is not None and any(len(f.masks) < len(rows.masks) for f in factors):
         zeros = _either(zeros, ~kept)
     if weights is not None and zeros is not None:
@@ -296,7 +295,8 @@ def dot_products(sides: tuple[Rows, Rows], layout: Layout) -> Array:
         if reads_nan[k]:
             dots = _times_nan(dots, outside[k] if kept[k] is None else outside[k] & kept[k])
         zeros = outside[k] if fills[k] and not reads_nan[k] else None
-        zeros = _either(zeros, None if kept[k] is None else ~kept[k])
+        if any(all(m.array is not n.array for n in sides[j].masks) for m in sides[k].masks):
+            zeros = _either(zeros, ~kept[k])
         if zeros is None:
             continue
         # Zeros times a row that is not finite are NaN.

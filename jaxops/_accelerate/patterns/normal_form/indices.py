@@ -10,9 +10,9 @@ from jaxops._accelerate.graph import Equation, Graph
 from jaxops._accelerate.patterns.access import Access
 from jaxops._accelerate.patterns.conversions import before_widening
 from jaxops._accelerate.patterns.gathers import fill_of
-from jaxops._accelerate.patterns.one_way import backward_only, forward_only
-from jaxops._accelerate.patterns.recipes import later
-from jaxops._accelerate.patterns.terms import NODES, Index, Labelled, Read
+from jaxops._accelerate.patterns.normal_form.one_way import backward_only, forward_only
+from jaxops._accelerate.patterns.normal_form.recipes import later
+from jaxops._accelerate.patterns.normal_form.terms import NODES, Index, Labelled, Read
 from jaxops._math.indexing import position_dtype, to_positions
 
 

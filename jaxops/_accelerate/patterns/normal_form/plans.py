@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._accelerate.graph import Graph
-from jaxops._accelerate.patterns import edges, products
-from jaxops._accelerate.patterns.products import nodes_of
-from jaxops._accelerate.patterns.recipes import Recipe, later
-from jaxops._accelerate.patterns.terms import (
+from jaxops._accelerate.patterns.normal_form import edges, products
+from jaxops._accelerate.patterns.normal_form.products import nodes_of
+from jaxops._accelerate.patterns.normal_form.recipes import Recipe, later
+from jaxops._accelerate.patterns.normal_form.terms import (
     NODES,
     Axes,
     Factor,
@@ -19,11 +19,11 @@ from jaxops._accelerate.patterns.terms import (
     Read,
     Term,
     axes_of,
-    computed,
     stored,
     union,
     without,
 )
+from jaxops._accelerate.patterns.normal_form.values import computed
 from jaxops._math.dtypes import working_dtype
 
 _FIRST_ROW = Index(Labelled(later(jnp.zeros, (), np.int32), ()), 1)
@@ -45,6 +45,24 @@ class Plan(NamedTuple):
 
 def _rows(factor: Factor) -> edges.Rows:
     return edges.Rows(factor.read or Read(factor.value, _FIRST_ROW), factor.masks)
+
+
+def _rows_beside(factor: Factor, others: Sequence[Factor], term: Term) -> edges.Rows:
+    """The rows of a factor that `others` multiply.
+
+    A row of zeros times infinity is NaN, so its edge cannot be dropped. If the table is small, a
+    copy that has such a row costs less than a search for those edges.
+    """
+    read, dropping = (
+        factor.read,
+        tuple(m for m in factor.masks if all(m in f.masks for f in others)),
+    )
+    zeroing = tuple(mask for mask in factor.masks if mask not in dropping)
+    if read and others and (zeroing or read.has_zeros) and products.can_move(factor):
+        is_small = products.EDGES_PER_NODE * read.at.size <= term.size(read.edges)
+        if is_small:
+            return edges.Rows(products.with_zero_row(read, zeroing), dropping)
+    return _rows(factor)
 
 
 def _others(factors: Sequence[Factor], *chosen: Factor) -> tuple[Factor, ...]:
@@ -113,11 +131,16 @@ class Planner(NamedTuple):
         """The sums into segments of a term that has no sum of its own."""
         batch = without(target.positions.axes, listed)
         for factor, weights, layout in self._weighted(term, listed, batch):
-            value = later(edges.into_segments, _rows(factor), weights, target, layout)
+            rows = _rows_beside(factor, weights, term)
+            value = later(edges.into_segments, rows, weights, target, layout)
             axes = layout.kept + nodes_of(target) + layout.heads + layout.columns
             name = "gather" if factor.read else "broadcast"
             return Plan(Labelled(value, axes), f"{name} and scatter-add")
-        return Plan(self._scattered(term, (), target, listed), None)
+        # Columns that are all the same, as in a count, are summed once.
+        repeats = without(term.long_axes(), axes_of(term.factors), listed, batch)
+        is_count = bool(repeats) and not term.has_read
+        pattern = "broadcast and scatter-add" if is_count else None
+        return Plan(self._scattered(term, (), target, listed), pattern, "scatter_add")
 
     def _scattered(self, term: Term, summed: Axes, target: Index, listed: Axes) -> Labelled:
         rows, batch = computed(term, summed, self.dtype), without(target.positions.axes, listed)
@@ -233,9 +256,10 @@ class Planner(NamedTuple):
             return None
         if not any(f.read for f in pair) or any(own.isdisjoint(listed) for own in axes):
             return None
+        a, b = sides = _rows_beside(pair[0], pair[1:], term), _rows_beside(pair[1], pair[:1], term)
         for one, other in (a, b), (b, a):
             # Rows of zeros need a pass over the other table, to find what is not finite.
-            has_zeros = one.masks or (one.read.fill and one.read.fill.value == 0)
+            has_zeros = one.read.has_zeros or any(mask not in other.masks for mask in one.masks)
             if has_zeros and other.read.at.size > term.size(other.read.edges):
                 return None
         heads, rest = without(axes_of(pair), listed, summed), without(term.long_axes(rank), summed)
@@ -249,7 +273,7 @@ class Planner(NamedTuple):
         for factor, _, layout in self._weighted(
             term, listed, without(target.positions.axes, listed)
         ):
-            if factor.read and not (factor.read.fill and factor.read.fill.value == 0):
+            if factor.read and not factor.read.has_zeros:
                 value = later(edges.maxima, factor.read, target, layout)
                 return Labelled(value, layout.kept + nodes_of(target) + layout.columns)
         return None

@@ -5,11 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._accelerate.patterns import edges
 from jaxops._accelerate.patterns.access import shared_params
-from jaxops._accelerate.patterns.one_way import backward_only, forward_only
-from jaxops._accelerate.patterns.recipes import later
-from jaxops._accelerate.patterns.terms import (
+from jaxops._accelerate.patterns.normal_form import edges
+from jaxops._accelerate.patterns.normal_form.one_way import backward_only, forward_only
+from jaxops._accelerate.patterns.normal_form.recipes import later
+from jaxops._accelerate.patterns.normal_form.terms import (
     NODES,
     Axes,
     Factor,
@@ -17,13 +17,12 @@ from jaxops._accelerate.patterns.terms import (
     Labelled,
     Read,
     Term,
-    all_of,
     axes_of,
-    computed,
     union,
     with_item,
     without,
 )
+from jaxops._accelerate.patterns.normal_form.values import all_of, computed
 from jaxops._core.primitive import bind
 from jaxops._ops.indexing.primitives.slices import Fill, gather_p
 
@@ -75,6 +74,13 @@ def _extended(table: Labelled, fill: Fill | None, order: Axes) -> Array:
     return jnp.concatenate([x, strays, jnp.zeros_like(first)], axis)
 
 
+def with_zero_row(read: Read, masks: tuple[Labelled, ...]) -> Read:
+    """The same rows, masked, from a table that has the fill value and zeros as further rows."""
+    order = union(read.table.axes, [NODES])
+    table = Labelled(later(_extended, read.table, read.fill, order), order)
+    return Read(table, with_extra_rows(read.at, masks))
+
+
 def with_every_row(factor: Factor, term: Term, deterministic: bool) -> tuple[Factor, Index]:
     """A table with a row for all that the factor's edges read, and their positions in it.
 
@@ -82,11 +88,8 @@ def with_every_row(factor: Factor, term: Term, deterministic: bool) -> tuple[Fac
     """
     read = factor.read
     assert read is not None
-    table, at = read.table, read.at
-    if at.mode != "clip" or factor.masks:
-        order = union(table.axes, [NODES])
-        table = Labelled(later(_extended, table, read.fill, order), order)
-        at = with_extra_rows(at, factor.masks)
+    is_plain = read.at.mode == "clip" and not factor.masks
+    table, at, _ = read if is_plain else with_zero_row(read, factor.masks)
     batch = without(at.positions.axes, read.edges)
     layout = edges.Layout(batch, read.edges, (), (), term.shape, None, deterministic)
     is_read = Labelled(later(edges.is_reached, at, (), layout), batch + nodes_of(at))

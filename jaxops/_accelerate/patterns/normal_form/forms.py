@@ -5,18 +5,16 @@ the terms would save nothing, the array is a single factor.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, export, lax
+from jax import export, lax
 from jax.extend.core import Var
 
 from jaxops._accelerate.graph import Atom, Equation, Graph
-from jaxops._accelerate.patterns import products
 from jaxops._accelerate.patterns.conversions import (
     FLOATS,
     INEXACT,
@@ -25,13 +23,25 @@ from jaxops._accelerate.patterns.conversions import (
     rounds_operands,
     rounds_product,
 )
-from jaxops._accelerate.patterns.indices import read_of
-from jaxops._accelerate.patterns.recipes import later
-from jaxops._accelerate.patterns.terms import Axes, Factor, Labelled, Term, axes_of, without
+from jaxops._accelerate.patterns.normal_form import products
+from jaxops._accelerate.patterns.normal_form.algebra import (
+    as_factor,
+    axes_of_sum,
+    multiplied,
+    without_repeats,
+)
+from jaxops._accelerate.patterns.normal_form.indices import read_of
+from jaxops._accelerate.patterns.normal_form.recipes import later
+from jaxops._accelerate.patterns.normal_form.reshapes import reshaped
+from jaxops._accelerate.patterns.normal_form.terms import (
+    Factor,
+    Form,
+    Labelled,
+    Term,
+    without,
+)
 from jaxops._accelerate.primitives import name_of
 from jaxops._math.dtypes import working_dtype
-
-Form = Sequence[Term]
 
 # These bound the work on each equation, which keeps the walk linear.
 _MOST_TERMS, _MOST_FACTORS, _MOST_STEPS = 12, 8, 32
@@ -74,53 +84,6 @@ def only_factor(form: Form, shape: tuple) -> Factor | None:
     return term.factors[0] if is_plain and term.shape == shape else None
 
 
-def _groups(old: tuple, new: tuple) -> Iterator[tuple[Axes, Axes]]:
-    """The smallest runs of axes that a reshape turns into one another."""
-    before, after = ([d for d, n in enumerate(shape) if n != 1] for shape in (old, new))
-    while before:
-        a, b = [before.pop(0)], [after.pop(0)]
-        while gap := math.prod(old[d] for d in a) - math.prod(new[d] for d in b):
-            (a if gap < 0 else b).append((before if gap < 0 else after).pop(0))
-        yield tuple(a), tuple(b)
-
-
-def _regrouped(x: Labelled, order: Axes, place: int, count: int, sizes: tuple) -> Array:
-    array = x.aligned(order)
-    return array.reshape(*array.shape[:place], *sizes, *array.shape[place + count :])
-
-
-def _reshaped(term: Term, old: tuple, new: tuple) -> Term | None:
-    """None if a factor varies along only some of the axes that are merged."""
-    places: list[int | None] = [None] * len(old)
-    changes = []
-    for a, b in _groups(old, new):
-        if len(a) == len(b) == 1:
-            places[a[0]] = b[0]
-        else:
-            changes.append((a, b))
-    # The new axes get numbers of their own at the end, and then move to their places.
-    summed = range(len(new), len(new) + len(term.shape) - len(old))
-    places += summed
-    failures = []
-
-    def regrouped(a: Axes, b: Axes, sizes: tuple, x: Labelled) -> Labelled:
-        rest = without(x.axes, a)
-        if len(x.axes) - len(rest) != len(a):
-            failures.append(rest != x.axes)
-            return x
-        place = min(map(x.axes.index, a))
-        order, axes = ((*rest[:place], *own, *rest[place:]) for own in (a, b))
-        return Labelled(later(_regrouped, x, order, place, len(a), sizes), axes)
-
-    for a, b in changes:
-        sizes, spare = tuple(new[d] for d in b), tuple(range(len(places), len(places) + len(b)))
-        failures.append(any(term.shape[d] != old[d] for d in a))
-        change = functools.partial(regrouped, a, spare, sizes)
-        term = term.mapped(change, start=term.start + (0,) * len(b), shape=term.shape + sizes)
-        places += b
-    return None if any(failures) else term.moved(places, new)
-
-
 def _converted(x: Labelled, dtype: Any) -> Labelled:
     return Labelled(later(lax.convert_element_type, x.array, dtype), x.axes)
 
@@ -160,7 +123,7 @@ class Forms:
         """An operand that may be smaller than the result. It is then computed at its own size."""
         if atom.aval.size == math.prod(shape) or only_factor(self[atom], atom.aval.shape):
             return self._placed(atom, places, shape)
-        return _whole(atom, places, shape)
+        return as_factor(atom, places, shape)
 
     def _operand(self, atom: Atom, eqn: Equation) -> Form:
         return self._repeated(atom, range(atom.aval.ndim), eqn.outvars[0].aval.shape)
@@ -182,7 +145,7 @@ class Forms:
     def reshape(self, eqn: Equation) -> Iterator[Form]:
         old, new = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
         if name_of(eqn) == "squeeze" or eqn.params["dimensions"] is None:
-            terms = [_reshaped(term, old, new) for term in self[eqn.invars[0]]]
+            terms = [reshaped(term, old, new) for term in self[eqn.invars[0]]]
             if all(terms):
                 yield list(filter(None, terms))
 
@@ -224,24 +187,24 @@ class Forms:
                 t.is_padded or (len(t.shape) > aval.ndim and (t.shared_masks or not is_scaled))
                 for t in form
             ):
-                form = _whole(x, range(x.aval.ndim), aval.shape)
+                form = as_factor(x, range(x.aval.ndim), aval.shape)
             sides.append(form)
         return sides
 
     def mul(self, eqn: Equation) -> Iterator[Form]:
         aval = eqn.outvars[0].aval
         if aval.dtype in INEXACT and not rounds_product(eqn):
-            wholes = [_whole(x, range(x.aval.ndim), aval.shape) for x in eqn.invars]
-            yield _product(self._sides(eqn), wholes, aval.ndim)
+            wholes = [as_factor(x, range(x.aval.ndim), aval.shape) for x in eqn.invars]
+            yield multiplied(self._sides(eqn), wholes, aval.ndim)
 
     def div(self, eqn: Equation) -> Iterator[Form]:
         aval, x = eqn.outvars[0].aval, eqn.invars[1]
         if aval.dtype in INEXACT:
             factor = only_factor(self._operand(x, eqn), aval.shape)
-            [term] = _whole(x, range(x.aval.ndim), aval.shape)
+            [term] = as_factor(x, range(x.aval.ndim), aval.shape)
             divisor = Factor((factor or term.factors[0]).value, divides=True)
             sides = [self._sides(eqn)[0], [term._replace(factors=(divisor,))]]
-            yield _product(sides, sides, aval.ndim)
+            yield multiplied(sides, sides, aval.ndim)
 
     def select_n(self, eqn: Equation) -> Iterator[Form]:
         (which, *cases), aval = eqn.invars, eqn.outvars[0].aval
@@ -306,7 +269,7 @@ class Forms:
         aval, arrays = eqn.outvars[0].aval, (*eqn.invars, *eqn.outvars)
         if not all(has_form(x) and x.aval.dtype in INEXACT for x in arrays):
             return []
-        places, shape = _places(eqn)
+        places, shape = axes_of_sum(eqn)
         sides = [self._placed(x, own, shape, sums=False) for x, own in zip(eqn.invars, places)]
         if name_of(eqn) == "reduce_sum":
             terms = [term._replace(precision=lax.Precision.HIGHEST) for term in sides[0]]
@@ -317,13 +280,13 @@ class Forms:
         ):
             return []
         else:
-            wholes = [_whole(x, own, shape) for x, own in zip(eqn.invars, places)]
+            wholes = [as_factor(x, own, shape) for x, own in zip(eqn.invars, places)]
             sides = [w if any(t.is_padded for t in s) else s for s, w in zip(sides, wholes)]
             terms = [
                 term._replace(precision=eqn.params["precision"], origins=(*term.origins, eqn))
-                for term in _product(sides, wholes, len(shape))
+                for term in multiplied(sides, wholes, len(shape))
             ]
-        return [_without_repeats(term, aval.ndim, aval.dtype) for term in terms]
+        return [without_repeats(term, aval.ndim, aval.dtype) for term in terms]
 
     def on_nodes(self, term: Term, eqn: Equation) -> Term | None:
         """One of the `summands`, with its matrix product before its gather."""
@@ -356,63 +319,6 @@ def _has_matrix(eqn: Equation) -> bool:
     (summed, _), (batch, _) = eqn.params["dimension_numbers"]
     sizes = [x.aval.size for x in eqn.invars]
     return min(sizes) < eqn.outvars[0].aval.size or (not batch and bool(summed))
-
-
-def _whole(atom: Atom, places: Sequence[int], shape: tuple) -> Form:
-    """An operand as a single factor of a result of this shape."""
-    factor = Factor(Labelled.of(atom, places, atom.aval.shape))
-    return [Term((factor,), (0,) * len(shape), shape)]
-
-
-def _without_repeats(term: Term, rank: int, dtype: Any) -> Term:
-    """A sum along an axis that no factor has is a multiple of the term."""
-    axes = without(term.long_axes(rank), axes_of(term.factors))
-    if not axes:
-        return term
-    count = Labelled(later(jnp.full, (), term.size(axes), working_dtype(dtype)), ())
-    shape = tuple(1 if d in axes else n for d, n in enumerate(term.shape))
-    factors = *term.factors, Factor(count, masks=term.shared_masks)
-    return term._replace(factors=factors, shape=shape)
-
-
-def _gathered_size(form: Form) -> int:
-    return sum(term.size(f.axes) for term in form for f in term.factors if f.read)
-
-
-def _product(sides: Sequence[Form], wholes: Sequence[Form], rank: int) -> Form:
-    """The side that gathers less is taken whole if it has several terms and the other gathers."""
-    sides, sizes = list(sides), list(map(_gathered_size, sides))
-    less = int(sizes[0] >= sizes[1])
-    if len(sides[less]) > 1 and (sizes[1 - less] or len(sides[1 - less]) > 1):
-        sides[less] = wholes[less]
-    terms = []
-    for left, right in itertools.product(*sides):
-        a = left.within(right.start[:rank], right.shape[:rank])
-        b = right.within(left.start[:rank], left.shape[:rank])
-        assert a is not None and b is not None
-        terms.append(
-            max(a, b, key=lambda term: len(term.shape))._replace(
-                # In a square, the two factors must be told apart.
-                factors=a.factors + tuple(Factor(*f) for f in b.factors),
-                is_negated=a.is_negated != b.is_negated,
-                origins=tuple(dict.fromkeys(a.origins + b.origins)),
-                steps=max(a.steps, b.steps),
-            )
-        )
-    return terms
-
-
-def _places(eqn: Equation) -> tuple[list[list[int]], tuple]:
-    """The axes of each operand of a sum among those of its terms, and the shape of the terms."""
-    if name_of(eqn) == "reduce_sum":
-        summed, batches = [eqn.params["axes"]], [()]
-    else:
-        summed, batches = eqn.params["dimension_numbers"]
-    shape, free, places = eqn.outvars[0].aval.shape, itertools.count(len(batches[0])), []
-    for x, own, batch in zip(eqn.invars, summed, batches):
-        known = {int(d): k for k, d in [*enumerate(batch), *enumerate(own, len(shape))]}
-        places.append([known[d] if d in known else next(free) for d in range(x.aval.ndim)])
-    return places, (*shape, *(eqn.invars[0].aval.shape[d] for d in summed[0]))
 
 
 _STEPS: dict[str, Callable[[Forms, Equation], Iterator[Form]]] = {
