@@ -95,7 +95,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sites:
     _check_callable("explain", f)
     known = (option for function, option in _DETERMINISTIC.items() if function is f)
     option = next(known, None)
-    walk = Walk(bool(option), raises=False)
+    walk = Walk(bool(option), explains=True)
     scope, f = Scope(bool(option), outermost=True), f if option is None else vars(f)["__wrapped__"]
     function, owner = nnx.unbound(f)
 

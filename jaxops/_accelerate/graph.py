@@ -148,6 +148,12 @@ class Graph:
         eqn = None if isinstance(atom, Literal) else self._makers.get(atom)
         return eqn if eqn and (not primitives or name_of(eqn) in primitives) else None
 
+    def users(self, atom: Atom) -> Sequence[Equation]:
+        return () if isinstance(atom, Literal) else self._users[atom]
+
+    def is_returned(self, var: Var) -> bool:
+        return var in self._returned
+
     def claim_users(self, atom: Atom) -> Sequence[Equation]:
         """The equations that use `atom`. Only the first caller gets them, so the walk is linear."""
         if isinstance(atom, Literal) or atom in self._claimed:

@@ -17,7 +17,6 @@ from jaxops._accelerate.primitives import name_of
 from jaxops._accelerate.rewrite import Leave, Rewrite
 
 _OURS = os.path.dirname(__file__) + os.sep
-_FUSING_OPS = {"gather_reduce", "segment_softmax"}
 _OUTCOMES = "Fused into {}", "Moved to {}", "Left"
 _WIDTH, _PATH_WIDTH = 100, 24
 
@@ -30,7 +29,7 @@ class Site:
         source: the file and the line of the innermost call that is not in an installed package.
         pattern: what the program does there.
         op: the name of the jaxops function that takes over, or None.
-        reason: why it does, or why the site is left alone.
+        reason: why it does, why the site is not fused, or why it is left alone.
         library: the file and the line in the installed package that `source` calls, or None.
         sizes: how much it reads or writes, such as "1.3M rows of 128 into 169k".
         fused: whether `op` replaces several steps, and does not store the rows between them.
@@ -76,11 +75,11 @@ def _outcome(site: Site) -> int:
 
 def site_of(eqn: Equation, answer: Rewrite | Leave) -> Site:
     """What `explain` says of a pattern's answer for an equation."""
-    op = answer.op if isinstance(answer, Rewrite) else None
-    steps = [*getattr(answer, "covers", ()), *getattr(answer, "absorbs", ())]
-    source, eqns = source_of(eqn), [eqn, *steps]
+    op, eqns, fused = None, [eqn], False
+    if isinstance(answer, Rewrite):
+        op, eqns, fused = answer.op, [eqn, *answer.covers, *answer.absorbs], answer.fuses
+    source = source_of(eqn)
     library = next((line for own, line in map(_lines, eqns) if line and own == source), None)
-    fused = op in _FUSING_OPS or bool(steps)
     return Site(source, answer.pattern, op, answer.reason, library, _sizes(eqns), fused)
 
 

@@ -27,6 +27,7 @@ class Rewrite(NamedTuple):
     Attributes:
         absorbs: equations that must have no other use, or the site's next pattern is tried.
         covers: the gathers that the replacements do again, whose indices checkify must still see.
+        fuses: whether it replaces several steps, and does not store the rows between them.
     """
 
     pattern: str
@@ -35,6 +36,7 @@ class Rewrite(NamedTuple):
     replacements: Sequence[Replacement]
     absorbs: Sequence[Equation] = ()
     covers: Sequence[Equation] = ()
+    fuses: bool = False
 
 
 class Leave(NamedTuple):

@@ -12,6 +12,7 @@ from jaxops._accelerate.arguments import Packed, traceable
 from jaxops._accelerate.choice import Finding, choose, kept
 from jaxops._accelerate.constants import imaginary_constants, imaginary_inputs
 from jaxops._accelerate.graph import Equation, Graph, Scope
+from jaxops._accelerate.obstacles import with_obstacles
 from jaxops._accelerate.patterns import PATTERNS, STARTS
 from jaxops._accelerate.primitives import name_of
 from jaxops._accelerate.repeatable import hidden_scatter, is_repeatable
@@ -51,10 +52,10 @@ class Walk:
         found: the sites, in the program's order.
     """
 
-    def __init__(self, deterministic: bool, raises: bool = True) -> None:
-        """With `raises`, a site that breaks the promise of a fixed order is an error."""
+    def __init__(self, deterministic: bool, explains: bool = False) -> None:
+        """Unless it `explains`, a site that breaks the promise of a fixed order is an error."""
         self.found: list[Finding] = []
-        self._deterministic, self._raises, self._splicer = deterministic, raises, Splicer()
+        self._deterministic, self._explains, self._splicer = deterministic, explains, Splicer()
         self._has_sites = functools.cache(self._search)
         self.rewritten = functools.cache(self._rewrite)
         self._listed = functools.cache(self._list_unreachable)
@@ -91,6 +92,8 @@ class Walk:
             return jaxpr
         graph = Graph(jaxpr, scope, self._has_sites)
         eqns, sites = choose(graph)
+        if self._explains:
+            sites = with_obstacles(graph, eqns, sites)
         replacements = {
             replacement.eqn: (answer.op, replacement, [site, *answer.covers])
             for site, answer in sites.values()
@@ -120,7 +123,8 @@ class Walk:
         return jaxpr.replace(eqns=new, outvars=graph.results, debug_info=jaxpr.debug_info)
 
     def _record(self, eqn: Equation, answer: Rewrite | Leave) -> None:
-        if self._raises and self._deterministic and isinstance(answer, Leave) and answer.varies:
+        is_strict = self._deterministic and not self._explains
+        if is_strict and isinstance(answer, Leave) and answer.varies:
             raise _no_fixed_order(eqn, answer)
         self.found.append((eqn, answer))
 
@@ -131,7 +135,8 @@ class Walk:
         if eqn.primitive in ROUTES:
             return [_in_fixed_order(eqn) if self._deterministic else eqn]
         if op := spliced_op(eqn):
-            self.found.append((eqn, Rewrite(op, op, "it was accelerated before", ())))
+            answer = Rewrite(op, op, "it was accelerated before", (), fuses=op == "gather_reduce")
+            self.found.append((eqn, answer))
             return [calls.entered(eqn, _Inside(Walk(True), scope)) if self._deterministic else eqn]
         if calls.is_call(eqn):
             outermost = scope.outermost and name_of(eqn) == "jit"
@@ -196,7 +201,7 @@ def _check_derivative(eqn: Equation, position: int, order: int, reverse: bool) -
         if reverse:
             raise
         return  # A primitive may have a gradient and no forward mode.
-    walk, title = Walk(True, raises=False), calls.title_of(eqn)
+    walk, title = Walk(True, explains=True), calls.title_of(eqn)
     walk._listed(jaxpr, Scope(True), title, True)
     for _, answer in walk.found:
         if isinstance(answer, Leave) and answer.varies:

@@ -367,7 +367,8 @@ _TABLES_BYTES = 24 * 2**20
 """The most memory for those tables. The C library keeps blocks of this size
 for the next call, but returns those over 32 MiB, whose page faults then cost more than the sum."""
 _CACHED_SUMS = 2**15
-"""A float64 table of this size stays in a core's second cache."""
+"""A float64 table of this size stays in a core's second cache. With an edge to each row, one of 8
+times the size was still twice as fast as buckets."""
 _BUCKET_SUMS = 2**13
 """The most sums of a bucket. Their table is on the thread's stack."""
 
@@ -400,7 +401,8 @@ def _on_cpu(problem: Problem) -> Method:
         return SoftmaxInSteps(*map(_on_cpu, SoftmaxInSteps.steps(problem)))
     sums, is_dense = size * width, count >= 4 * size
     if width <= _NARROW_ON_CPU and not problem.bags:
-        fits = 16 * sums <= _TABLES_BYTES if is_dense else sums <= min(_CACHED_SUMS, 16 * count)
+        most = max(min(_CACHED_SUMS, 16 * count), min(8 * _CACHED_SUMS, 2 * count))
+        fits = 16 * sums <= _TABLES_BYTES if is_dense else sums <= most
         if fits and (tasks == 1 or not problem.grouped):
             # Each table is cleared and added up, so it needs several edges to each of its rows.
             tables = min(tasks, _TABLES_BYTES // (8 * sums))

@@ -11,6 +11,8 @@ from jaxops.bench import __main__ as bench
 from jaxops.bench import timing
 from jaxops.bench.models import step
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 def test_a_missing_library_skips_its_case_and_the_others_go_on(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "jraph", None)

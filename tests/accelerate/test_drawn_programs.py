@@ -14,6 +14,8 @@ import pytest
 from comparison import assert_same, largest_array, with_derivatives
 from jaxops import accelerate
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 NODES, BAGS, LENGTH, HEADS, WIDTH = 6, 8, 12, 2, 4
 EDGES, UNREAD = BAGS * LENGTH, 2
 
@@ -113,13 +115,13 @@ def program(read, steps, sink, names):
 def drawn(seed, most_steps):
     """Successive seeds go through every read, step and sink."""
     rng = np.random.default_rng(seed)
-    read, step, sink = (list(x)[seed % len(x)] for x in (READS, STEPS, SINKS))
     read = list(READS)[(seed + seed // len(STEPS)) % len(READS)]
+    step, sink = list(STEPS)[5 * seed % len(STEPS)], list(SINKS)[3 * seed % len(SINKS)]
     steps = [step, *rng.choice(list(STEPS), rng.integers(most_steps)).tolist()]
     return read, tuple(rng.permutation(steps).tolist()), sink
 
 
-SEEDS = range(22 * int(os.environ.get("JAXOPS_STACKS", 1)))
+SEEDS = range(7 * int(os.environ.get("JAXOPS_STACKS", 1)))
 
 
 @pytest.mark.parametrize("seed", SEEDS, ids=lambda seed: f"{seed} {drawn(seed, 3)}")

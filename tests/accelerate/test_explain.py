@@ -3,6 +3,7 @@
 import inspect
 import pathlib
 import pickle
+import re
 import runpy
 
 import jax
@@ -89,6 +90,53 @@ def test_only_a_site_that_replaces_several_steps_is_fused():
     sites = explain(function, floats(800, 32), floats(800, 32), ints(500, 4))
     assert [site.fused for site in sites] == [True, False, False]
     assert pickle.loads(pickle.dumps(sites)) == sites
+
+
+def summed(rows, ids):
+    return jax.ops.segment_sum(rows, ids, 8)
+
+
+# A program that is not fused, a part of the reason, and the program after the advised change.
+OBSTACLES = [
+    (
+        lambda x, i: summed(jnp.tanh(x[i]), i),
+        "go through tanh at {}. If that treats each row alone, apply it to the table",
+        lambda x, i: summed(jnp.tanh(x)[i], i),
+    ),
+    (
+        lambda x, i: summed(2 * (x[i] - x[-i]), i),
+        "difference at {}. If a sum follows, take the difference of two sums",
+        lambda x, i: summed(2 * x[i], i) - summed(2 * x[-i], i),
+    ),
+    (
+        lambda x, i: jax.jit(summed)(x[i], i),
+        "call of summed at {}. Keep the gather and its sum in one call",
+        lambda x, i: summed(x[i], i),
+    ),
+    (
+        lambda x, i: summed(x[i].astype("f2"), i),
+        "converted at {}. Convert the table",
+        lambda x, i: summed(x.astype("f2")[i], i),
+    ),
+    (
+        lambda x, i: x.at[i].get(mode="fill", fill_value=3).sum(0),
+        "neither 0 nor NaN",
+        lambda x, i: x.at[i].get(mode="fill", fill_value=0).sum(0),
+    ),
+    (
+        lambda x, i: x[i] @ jnp.ones((6, 13)),
+        "matrix product at {}. .* at most 2 times as wide",
+        lambda x, i: x[i] @ jnp.ones((6, 12)),
+    ),
+]
+
+
+@pytest.mark.parametrize("function, reason, changed", OBSTACLES)
+def test_an_obstacle_is_named_and_its_advice_works(function, reason, changed):
+    sites, line = explain(function, floats(8, 6), ints(40)), function.__code__.co_firstlineno
+    assert all(site.reason.startswith("not fused, because") for site in sites)
+    assert re.search(reason.format(re.escape(f"{__file__}:{line}")), sites[0].reason)
+    assert {site.fused for site in explain(changed, floats(8, 6), ints(40))} == {True}
 
 
 def test_the_table_groups_equal_sites_under_their_reasons_and_ends_with_a_total():

@@ -18,6 +18,8 @@ from comparison import assert_same, assert_same_with_derivatives, lax_sums, ops,
 from jaxops import accelerate
 from meshes import cpu_mesh
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 X, IDS = jnp.arange(1.0, 5.0), np.int32([3, 0, 3, 1])
 PAIRS = np.stack([IDS, IDS], 1)
 ordered = functools.partial(accelerate, deterministic=True)

@@ -21,7 +21,9 @@ from comparison import (
 )
 from jaxops import accelerate, explain
 
-SEEDS = range(18 * int(os.environ.get("JAXOPS_STACKS", 1)))
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
+SEEDS = range(6 * int(os.environ.get("JAXOPS_STACKS", 1)))
 MODES = "fill", "clip", "promise_in_bounds"
 
 
@@ -118,11 +120,11 @@ def test_random_scatters(seed):
     assert_same_with_derivatives(function, *args, deterministic=deterministic, oracle=oracle)
 
 
-@pytest.mark.parametrize("seed", SEEDS[::3])
+@pytest.mark.parametrize("seed", SEEDS[::2])
 def test_the_last_of_several_overwrites_wins(seed):
     """That is XLA's own order on a CPU."""
     rng = np.random.default_rng(seed)
-    function, _, *args = draw_scatter(rng, lax.scatter, MODES[seed // 3 % 3], False, "f4")
+    function, _, *args = draw_scatter(rng, lax.scatter, MODES[seed % 3], False, "f4")
     ordered = accelerate(function, deterministic=True)
     assert (ops(function, *args), ops(ordered, *args)) == ([None], ["segment_max"])
     on_cpu = jax.device_put(args, jax.devices("cpu")[0])

@@ -5,10 +5,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import linen
 
 from comparison import assert_same, lax_sums, ops
 from jaxops import accelerate, explain
+
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 TOKENS = np.int32([[1, 4, 1], [0, 1, 6]])
 

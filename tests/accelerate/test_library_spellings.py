@@ -18,6 +18,8 @@ from comparison import (
 )
 from jaxops import accelerate, explain
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 NODES, EDGES = 5, 64
 
 
@@ -106,6 +108,40 @@ def test_other_sums_of_gathered_rows(name, rng):
     assert ops(FUSED[name], *args) == ["gather_reduce"]
 
 
+@pytest.mark.parametrize("extreme", [jax.ops.segment_max, jax.ops.segment_min])
+def test_the_gradient_of_an_extreme_stores_no_rows_and_shares_ties(extreme, rng):
+    def loss(x, i, j):
+        return jnp.sin(extreme(x[i], j, NODES)[:2]).sum()
+
+    args = normal(rng, NODES, 4).round(), *edges(rng)
+    args[0][2] = np.nan
+    for gradient in gradients(loss, 1):
+        assert_same(jax.jit(gradient)(*args), jax.jit(jax.grad(loss, [0]))(*args))
+        assert largest_array(gradient, *args) < EDGES * 4
+
+
+def test_a_mean_counts_each_edge_once(rng):
+    def mean(x, i, j):
+        return summed(x[i], j) / jnp.maximum(summed(jnp.ones_like(x[i]), j), 1)
+
+    args = normal(rng, NODES, 4), *edges(rng)
+    assert_same(accelerate(mean)(*args), jax.jit(mean)(*args))
+    assert largest_array(accelerate(mean), *args) == EDGES
+
+
+@pytest.mark.parametrize("nodes", [NODES, EDGES], ids=["small table", "large table"])
+def test_a_masked_row_times_an_infinity_is_still_nan(nodes, rng):
+    def function(x, f, i, j):
+        rows = jnp.where((i != 3)[:, None], x[i], 0)
+        return summed(rows * f, j), (rows * x[j]).sum(1)
+
+    x, f, i, j = normal(rng, nodes, 4), normal(rng, EDGES, 4), *edges(rng)
+    i[9], j[9], f[9, 0], x[2, 1] = 3, 2, np.inf, np.inf
+    expected = jax.jit(function)(x, f, i, j)
+    assert all(np.isnan(array).sum() == 1 for array in expected)
+    assert_same(accelerate(function)(x, f, i, j), expected)
+
+
 def test_a_difference_of_close_rows_keeps_its_digits(rng):
     def function(x, w, i, j):
         return summed((x[i] - x[j]) * w, j), summed((x[i] + -x[j]) * w, j)
@@ -153,6 +189,16 @@ def test_interpolation_keeps_its_own_gathers():
         return [text.count(f" {name}(") for name in ("gather", "fusion", "remainder")]
 
     assert compiled(accelerate(function)) == compiled(function)
+
+
+def test_the_gradient_of_an_interpolation_shares_its_positions(rng):
+    def loss(image, points):
+        return jnp.sin(jax.scipy.ndimage.map_coordinates(image, list(points), 1)).sum()
+
+    args, gradient = (normal(rng, 9, 9), 4 + 3 * normal(rng, 2, 6, 7)), jax.grad(loss, (0, 1))
+    assert_same(accelerate(gradient)(*args), jax.jit(gradient)(*args))
+    equations = used_equations(accelerate(gradient), *args)
+    assert not any(eqn.primitive is lax.gather_p for eqn in equations)
 
 
 OFFSETS, COLUMNS = np.int32([0, 2, 2, 5]), np.int32([0, 3, 1, 1, 3, 0])

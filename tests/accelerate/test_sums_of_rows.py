@@ -1,6 +1,6 @@
 """A gather, a weight and a sum become one gather_reduce, with lax's meaning of every index."""
 
-import itertools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,8 @@ import pytest
 
 from comparison import assert_same, assert_same_with_derivatives, ops, primitives
 from jaxops import accelerate, explain
+
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 READS = {
     "promise": lambda x, i: x[i],
@@ -45,7 +47,15 @@ def operands(rng, dtype="f4", index="i4"):
     return x, w, i.astype(index), j.astype(index)
 
 
-@pytest.mark.parametrize("program, read", list(itertools.product(PROGRAMS, READS)))
+# Each program takes one way to read. A longer run, with JAXOPS_STACKS, takes up to all four.
+PAIRS = [
+    (program, list(READS)[(k + turn) % len(READS)])
+    for turn in range(min(int(os.environ.get("JAXOPS_STACKS", 1)), len(READS)))
+    for k, program in enumerate(PROGRAMS)
+]
+
+
+@pytest.mark.parametrize("program, read", PAIRS)
 def test_values_and_derivatives(program, read, rng):
     def function(*args):
         return PROGRAMS[program](READS[read], *args)

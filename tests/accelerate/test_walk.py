@@ -18,6 +18,8 @@ from jaxops._accelerate import choice
 from meshes import collectives, cpu_mesh, place
 from targets import jaxops_equations
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 X, IDS = jnp.arange(24.0).reshape(8, 3) / 8, np.int32([3, 0, 3, 9, 1, 1, -1, 2])
 
 

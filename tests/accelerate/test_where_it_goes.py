@@ -17,6 +17,8 @@ from flax.training.train_state import TrainState
 from comparison import assert_same, lax_sums, ops
 from jaxops import accelerate
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 MANUAL = (pathlib.Path(__file__).parents[2] / "docs" / "accelerate.md").read_text()
 KEY, TOKENS = jax.random.key(0), np.int32([1, 4, 1, 0, 1, 6])
 COUNTS = np.bincount(TOKENS)[:, None] * np.ones(2, np.float32)

@@ -47,7 +47,9 @@ def of_rows(eqn: Equation, graph: Graph) -> Rewrite | None:
         return None
     result = scatter.result([value if is_max else _negated(value)], access, base.aval.dtype)
     pattern, covers = f"gather and {name_of(eqn)}", origins([term], "gather")
-    return Rewrite(pattern, "gather_reduce", FUSED, [replacement(eqn, result)], covers=covers)
+    return Rewrite(
+        pattern, "gather_reduce", FUSED, [replacement(eqn, result)], covers=covers, fuses=True
+    )
 
 
 def _pulled_back(options: tuple, cotangent: Array, *operands: Array) -> Array:

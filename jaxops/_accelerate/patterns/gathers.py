@@ -1,11 +1,14 @@
 """Gathers. Their gain is mostly in their gradients, which are scatters."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._accelerate.graph import Equation, Graph
 from jaxops._accelerate.patterns.access import Access, is_below, shared_params
 from jaxops._accelerate.patterns.stand_in import with_derivatives_of
+from jaxops._accelerate.primitives import name_of
 from jaxops._accelerate.rewrite import Leave, Replacement, Rewrite
 from jaxops._core.primitive import bind
 from jaxops._ops.indexing.primitives.slices import Fill, gather_p
@@ -68,9 +71,13 @@ def gather(eqn: Equation, graph: Graph) -> Rewrite | Leave | None:
         )
     reason = "nothing fuses with it, so it may take a kernel" if alone else _GRADIENT
     is_along_axis = access.batch and all(n == 1 for n in access.sizes)
+    # A gradient's scatter stores the flat positions, which XLA would compute again for elements.
+    is_stored = not access.has_one_axis and any(
+        name_of(user) == "scatter-add" for user in graph.users(eqn.invars[1])
+    )
     access, indices = access.with_given_indices(eqn.invars[1], graph)
-    options = access, fill_of(eqn), ordered, alone
-    function = _take if alone or access.has_one_axis else _take_in_lax
+    options = access, fill_of(eqn), ordered, alone or (is_stored and math.prod(access.sizes) == 1)
+    function = _take if alone or access.has_one_axis or is_stored else _take_in_lax
     replacement = Replacement(eqn, function, options, [eqn.invars[0], indices])
     return Rewrite(
         "gather", "take_along_axis" if is_along_axis else "gather", reason, [replacement]

@@ -78,4 +78,4 @@ def gradient(eqn: Equation, graph: Graph) -> Rewrite | None:
     if not names or not _reads_its_own_sum(names):
         return None
     replacement = Replacement(eqn, _same, None, [names["gradient"]])
-    return Rewrite(f"gradient of a {_PATTERN}", "segment_softmax", _REASON, [replacement])
+    return Rewrite(f"gradient of a {_PATTERN}", "segment_max", _REASON, [replacement])

@@ -14,7 +14,7 @@ from jaxops._accelerate.graph import Equation, Graph
 from jaxops._accelerate.patterns.access import Access
 from jaxops._accelerate.patterns.conversions import with_rounding
 from jaxops._accelerate.patterns.normal_form.forms import Forms, can_regroup
-from jaxops._accelerate.patterns.normal_form.plans import Plan, Planner
+from jaxops._accelerate.patterns.normal_form.plans import REPEATS, Plan, Planner
 from jaxops._accelerate.patterns.normal_form.recipes import Recipe, later, replacement
 from jaxops._accelerate.patterns.normal_form.terms import (
     NODES,
@@ -38,9 +38,9 @@ _MOST_LEFT = 2
 
 def _rewrite(plans: Sequence[Plan], terms: Form, replacements: Sequence[Replacement]) -> Rewrite:
     plan = next(plan for plan in plans if plan.pattern)
-    reason = _MOVED if "product" in str(plan.pattern) and plan.op != "gather_reduce" else FUSED
+    reason = FUSED if plan.op == "gather_reduce" or plan.pattern == REPEATS else _MOVED
     covers = origins(terms, "gather")
-    return Rewrite(str(plan.pattern), plan.op, reason, replacements, covers=covers)
+    return Rewrite(str(plan.pattern), plan.op, reason, replacements, covers=covers, fuses=True)
 
 
 def _onto(base: Array, total: Array, subtracts: bool) -> Array:

@@ -26,6 +26,7 @@ from jaxops._accelerate.patterns.normal_form.terms import (
 from jaxops._accelerate.patterns.normal_form.values import computed
 from jaxops._math.dtypes import working_dtype
 
+REPEATS = "scatter-add of equal columns"
 _FIRST_ROW = Index(Labelled(later(jnp.zeros, (), np.int32), ()), 1)
 _ONE = Labelled(later(jnp.ones, (), np.float32), ())
 
@@ -136,11 +137,7 @@ class Planner(NamedTuple):
             axes = layout.kept + nodes_of(target) + layout.heads + layout.columns
             name = "gather" if factor.read else "broadcast"
             return Plan(Labelled(value, axes), f"{name} and scatter-add")
-        # Columns that are all the same, as in a count, are summed once.
-        repeats = without(term.long_axes(), axes_of(term.factors), listed, batch)
-        is_count = bool(repeats) and not term.has_read
-        pattern = "broadcast and scatter-add" if is_count else None
-        return Plan(self._scattered(term, (), target, listed), pattern, "scatter_add")
+        return Plan(self._scattered(term, (), target, listed), None)
 
     def _scattered(self, term: Term, summed: Axes, target: Index, listed: Axes) -> Labelled:
         rows, batch = computed(term, summed, self.dtype), without(target.positions.axes, listed)
@@ -161,7 +158,10 @@ class Planner(NamedTuple):
             if set(f.axes).isdisjoint(listed) and without(f.axes, batch) and f.masks == masks
         ]
         if not (matrices or summed):
-            return self._on_edges(term, target, listed)
+            plan = self._on_edges(term, target, listed)
+            # Columns that are all the same, as those of a count are, are summed only once.
+            repeats = without(term.long_axes(), axes_of(term.factors), listed, batch)
+            return plan if plan.pattern or not repeats else Plan(plan.value, REPEATS, "scatter_add")
         part = term._replace(
             factors=_others(term.factors, *matrices) or (Factor(_ONE, None, masks),)
         )

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jaxops._core.target import Processor, Target
@@ -82,17 +83,34 @@ def _attribute(launch: _Launch) -> bytes:
     return runtime.attribute_of(processor, plan, len(launch.types))
 
 
+def _before_flattening(value: Any) -> Any:
+    """The same bytes, from before their axes were merged.
+
+    XLA would fuse that reshape with the code that makes the array. That code is then often not
+    vectorised, and took ten times as long for the indices of an interpolation.
+    """
+    best = value
+    while isinstance(value, ir.OpResult) and value.owner.name == "stablehlo.reshape":
+        value = value.owner.operands[0]
+        if sum(n > 1 for n in value.type.shape) > sum(n > 1 for n in best.type.shape):
+            best = value
+    return best
+
+
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, launch: _Launch) -> Any:
     from jaxops._kernels.cpu.tasks.runtime import TARGET
 
+    count = launch.tree.num_leaves
+    args = *map(_before_flattening, args[:count]), *args[count:]
+    avals = [ShapedArray(x.type.shape, like.dtype) for x, like in zip(args, launch.types)]
     rule = jax.ffi.ffi_lowering(TARGET, operand_output_aliases=dict(launch.in_place))
-    return rule(ctx, *args, kernel=_attribute(launch))
+    return rule(ctx.replace(avals_in=avals), *args, kernel=_attribute(launch))
 
 
 _launch_p = Primitive("cpu_kernel")
 _launch_p.multiple_results = True
 _launch_p.def_abstract_eval(lambda *operands, launch: list(launch.types[len(operands) :]))
-mlir.register_lowering(_launch_p, _lower, "cpu")
+mlir.register_lowering(_launch_p, _lower, "cpu", cacheable=False)  # It looks at its operands.
 
 
 def launch(

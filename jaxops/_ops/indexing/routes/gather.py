@@ -59,7 +59,9 @@ def _cpu_wins(
     target: Target, x: Array, indices: Array, *, axis: int, batch_dims: int, **_: Any
 ) -> bool:
     batch, outer, _, count, width = Extents.of(x.shape, indices.shape, axis, batch_dims)
-    return target.alone and batch * outer * count * width * x.dtype.itemsize >= _FEWEST_BYTES_ON_CPU
+    # A row costs as much as some 16 more bytes.
+    work = batch * outer * count * (width * x.dtype.itemsize + 16)
+    return target.alone and work >= _FEWEST_BYTES_ON_CPU
 
 
 def _gpu_wins(
