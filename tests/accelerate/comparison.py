@@ -4,11 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cases import THOROUGH
 from jaxops import accelerate, explain
 from jaxops._accelerate.calls import jaxprs_in
 from jaxops._accelerate.graph import needed
 from jaxops._accelerate.guards import guard_p
 from targets import jaxops_equations
+
+
+def some(items, step):
+    """A sample of the items for a quick run, and all of them on a GPU or with JAXOPS_STACKS."""
+    return list(items)[:: 1 if THOROUGH else step]
 
 
 def ops(function, *args, **kwargs):

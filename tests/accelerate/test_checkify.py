@@ -9,9 +9,12 @@ import pytest
 from jax import lax
 from jax.experimental import checkify
 
+from comparison import some
 from jaxops import accelerate
 from jaxops._accelerate import walk
 from jaxops._accelerate.graph import needed
+
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 X = jnp.arange(6.0).reshape(3, 2)
 
@@ -35,7 +38,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", some(PROGRAMS, 2))
 def test_the_same_errors(name):
     plain, wrapped = (
         jax.jit(checkify.checkify(f, errors=checkify.index_checks))
@@ -46,7 +49,9 @@ def test_the_same_errors(name):
     assert "index 7 is out of bounds" in error and error == plain(X, np.int32([0, 7, 2]))[0].get()
 
 
-@pytest.mark.parametrize("name", ["gather", "row", "scatter-add", "messages", "scan", "vmap"])
+@pytest.mark.parametrize(
+    "name", some(["gather", "row", "messages", "scan", "vmap", "scatter-add"], 2)
+)
 def test_errors_under_a_gradient_outside(name):
     def loss(x, ids):
         if name == "vmap":

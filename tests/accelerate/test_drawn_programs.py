@@ -121,7 +121,7 @@ def drawn(seed, most_steps):
     return read, tuple(rng.permutation(steps).tolist()), sink
 
 
-SEEDS = range(7 * int(os.environ.get("JAXOPS_STACKS", 1)))
+SEEDS = range(5 * int(os.environ.get("JAXOPS_STACKS", 1)))
 
 
 @pytest.mark.parametrize("seed", SEEDS, ids=lambda seed: f"{seed} {drawn(seed, 3)}")

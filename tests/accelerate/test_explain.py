@@ -124,9 +124,9 @@ OBSTACLES = [
         lambda x, i: x.at[i].get(mode="fill", fill_value=0).sum(0),
     ),
     (
-        lambda x, i: x[i] @ jnp.ones((6, 13)),
+        lambda x, i: x[i] @ jnp.eye(6, 13),
         "matrix product at {}. .* at most 2 times as wide",
-        lambda x, i: x[i] @ jnp.ones((6, 12)),
+        lambda x, i: x[i] @ jnp.eye(6, 12),
     ),
 ]
 

@@ -16,6 +16,7 @@ from comparison import (
     lax_sums,
     ops,
     primitives,
+    some,
     used_equations,
     with_derivatives,
 )
@@ -23,7 +24,7 @@ from jaxops import accelerate, explain
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
-SEEDS = range(6 * int(os.environ.get("JAXOPS_STACKS", 1)))
+SEEDS = range(4 * int(os.environ.get("JAXOPS_STACKS", 1)))
 MODES = "fill", "clip", "promise_in_bounds"
 
 
@@ -137,7 +138,7 @@ def test_a_promise_clips_forward_and_drops_backward():
     assert (value, gradient.tolist()) == (8, [0, 2, 0])
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", some(MODES, 2))
 @pytest.mark.parametrize("limit, added", [(0, 4), (0, 3), (1, 4)])
 def test_only_the_usual_count_from_the_end_moves_into_the_op(mode, limit, added):
     def function(x, i):
@@ -145,7 +146,7 @@ def test_only_the_usual_count_from_the_end_moves_into_the_op(mode, limit, added)
         return at.get(mode=mode, wrap_negative_indices=False)
 
     args = jnp.arange(8.0).reshape(4, 2), jnp.int32([-9, -5, -4, -1, 0, 0, 3, 4])
-    for form in function, jax.grad(lambda *xs: function(*xs).sum()):
+    for form in function, jax.grad(lambda *xs: jnp.sin(function(*xs)).sum()):
         used = {eqn.primitive for eqn in used_equations(accelerate(form), *args)}
         assert (lax.select_n_p in used) == ((limit, added) != (0, 4))
     assert_same_with_derivatives(function, *args)

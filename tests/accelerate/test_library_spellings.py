@@ -1,5 +1,7 @@
 """What jraph, SchNet, Keras, SciPy's interpolation and JAX's sparse arrays write, in plain JAX."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,7 @@ from comparison import (
     lax_sums,
     ops,
     primitives,
+    some,
     used_equations,
 )
 from jaxops import accelerate, explain
@@ -101,8 +104,9 @@ FUSED = {
 @pytest.mark.parametrize("name", FUSED)
 def test_other_sums_of_gathered_rows(name, rng):
     args = normal(rng, NODES, 4), normal(rng, EDGES, 4), *edges(rng)
-    if name == "minimum":  # lax's derivative of an extreme that is NaN is not defined.
-        assert_same(accelerate(FUSED[name])(*args), FUSED[name](*args))
+    # lax's derivative of an extreme that is NaN is not defined.
+    if name == "minimum" or name not in some(FUSED, 4):
+        assert_same(accelerate(FUSED[name])(*args), jax.jit(FUSED[name])(*args))
     else:
         assert_same_with_derivatives(FUSED[name], *args)
     assert ops(FUSED[name], *args) == ["gather_reduce"]
@@ -213,7 +217,7 @@ MATRICES = {
 
 @pytest.mark.parametrize(
     "name, shape",
-    [("BCOO", (4, 3)), ("BCOO", (4,)), ("BCSR", (4, 3)), ("COO", (4,)), ("CSR", (4, 3))],
+    some([("BCOO", (4, 3)), ("BCOO", (4,)), ("COO", (4,)), ("CSR", (4, 3)), ("BCSR", (4, 3))], 2),
 )
 def test_sparse_products_have_a_fixed_order(name, shape, rng):
     def loss(data, x):
@@ -230,11 +234,14 @@ def test_sparse_products_have_a_fixed_order(name, shape, rng):
     assert ops(loss, *args).count("gather_reduce") == name.startswith("B")
 
 
-@pytest.mark.parametrize("kind", [sparse.BCOO, sparse.BCSR])
+BATCHED = [((5, 2, 4), (([2], [2]), ([0], [1]))), ((4, 5), (([2], [0]), ([], [])))]
+
+
 @pytest.mark.parametrize(
-    "shape, numbers", [((5, 2, 4), (([2], [2]), ([0], [1]))), ((4, 5), (([2], [0]), ([], [])))]
+    "kind, layout", some(itertools.product([sparse.BCOO, sparse.BCSR], BATCHED), 4)
 )
-def test_sparse_products_with_a_batch(kind, shape, numbers, rng):
+def test_sparse_products_with_a_batch(kind, layout, rng):
+    shape, numbers = layout
     matrix = kind.fromdense(normal(rng, 2, 3, 4) * (rng.random((2, 3, 4)) < 0.5), n_batch=1)
     dot = sparse.bcoo_dot_general if kind is sparse.BCOO else sparse.bcsr_dot_general
 

@@ -13,6 +13,8 @@ import jaxops
 from comparison import assert_same, ops, used_equations
 from jaxops import accelerate
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 X, IDS = jnp.arange(12.0).reshape(4, 3), np.int32([3, 0, 3, 1])
 
 OWN = {

@@ -9,8 +9,17 @@ import pytest
 from jax import lax
 from jax.experimental import layout
 
-from comparison import assert_same, assert_same_with_derivatives, ops, primitives, used_equations
+from comparison import (
+    assert_same,
+    assert_same_with_derivatives,
+    ops,
+    primitives,
+    some,
+    used_equations,
+)
 from jaxops import accelerate, explain
+
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 R, T = jnp.float32([2, -3, 0, 1]), jnp.float32([0.5, -2, 3, 1])
 PHASES = {
@@ -31,6 +40,12 @@ def test_phase_factors_become_polar(name):
     function = PHASES[name]
     assert ops(function, R, T) == ["polar"]
     assert primitives(accelerate(function), R, T) == {"polar"}
+    assert_same(accelerate(function)(R, T), jax.jit(function)(R, T))
+
+
+@pytest.mark.parametrize("name", some(PHASES, 7))
+def test_their_derivatives_and_nans(name):
+    function = PHASES[name]
     assert_same_with_derivatives(function, R, T)
     angles = jnp.float32([np.inf, np.nan, 0, 1])
     np.testing.assert_array_equal(

@@ -17,6 +17,8 @@ from flax.training.train_state import TrainState
 
 from jaxops import accelerate
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 IDS = np.int32([2, 0, 2])
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from comparison import assert_same, assert_same_with_derivatives, ops, primitives
+from comparison import assert_same, assert_same_with_derivatives, ops, primitives, some
 from jaxops import accelerate, explain
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -71,7 +71,7 @@ def sliced(x, i):
     return jnp.vectorize(lambda k: x[k], signature="()->(h,d)")(i)
 
 
-@pytest.mark.parametrize("program", ["einsum", "messages", "dot products"])
+@pytest.mark.parametrize("program", some(["messages", "einsum", "dot products"], 3))
 def test_rows_from_a_dynamic_slice_under_vmap(program, rng):
     def function(*args):
         return PROGRAMS[program](sliced, *args)

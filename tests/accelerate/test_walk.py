@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AxisType
 
-from comparison import assert_same, assert_same_with_derivatives, lax_sums, ops, primitives
+from comparison import assert_same, assert_same_with_derivatives, lax_sums, ops, primitives, some
 from jaxops import accelerate, explain
 from jaxops._accelerate import choice
 from meshes import collectives, cpu_mesh, place
@@ -56,7 +56,8 @@ AROUND = {
 @pytest.mark.parametrize("name", AROUND)
 def test_sites_inside(name):
     assert primitives(accelerate(AROUND[name]), X, IDS) == {"gather", "scatter_add"}
-    assert_same_with_derivatives(AROUND[name], X, IDS, deterministic=True)
+    if name in some(AROUND, 2):
+        assert_same_with_derivatives(AROUND[name], X, IDS, deterministic=True)
 
 
 @pytest.mark.parametrize(
