@@ -9,11 +9,23 @@ import pytest
 from jax import export
 
 import jaxops
-from cases import DISTINCT, KERNELS, ON_CPU, OPS, THOROUGH, assert_close, on_routes, over, problem
+from cases import (
+    DISTINCT,
+    KERNELS,
+    ON_CPU,
+    OPS,
+    THOROUGH,
+    assert_close,
+    indexing,
+    on_routes,
+    over,
+    problem,
+)
 from processes import run_python
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+PROCESSES = 4 if THOROUGH else 1
 QUICK = {"JAX_DISABLE_MOST_OPTIMIZATIONS": str(ON_CPU)}
 
 RUN_EXPORTED = """
@@ -46,24 +58,23 @@ def symbolic_specs(case, args):
 def symbolic_job(case, rng):
     """An exported op with its calls, and their answers. A call with no cotangent gives a value.
 
-    Lowering with symbolic shapes is slow. ROCm's routes are then those of CUDA, and a TPU's are
-    those of a CPU.
+    A sum is slow to lower with symbolic shapes, so a quick run lowers only one for a GPU.
     """
     calls, expected = map(list, zip(*(problem(case, rng, (rows, 2)) for rows in (1, 19))))
     is_distinct = case in DISTINCT
-    platforms = PLATFORMS if THOROUGH else PLATFORMS[: 1 + is_distinct]
-    exported = export.export(jax.jit(case), platforms=platforms)(
-        *symbolic_specs(case, calls[0][1:])
-    )
+    for_cuda = case.name not in indexing.SUMS or case.primitives == (jaxops.gather_sum_p,)
+    platforms = PLATFORMS if THOROUGH else PLATFORMS[: 1 + (is_distinct and for_cuda)]
+    specs = symbolic_specs(case, calls[0][1:])
+    exported = export.export(jax.jit(case), platforms=platforms)(*specs)
     for k in [] if THOROUGH else [0] if is_distinct else [0, 1]:
         calls[k], expected[k] = (None, *calls[k][1:]), expected[k][0]
     return (bytes(exported.serialize(vjp_order=int(is_distinct))), calls), expected
 
 
-@pytest.mark.parametrize("first", range(2))
+@pytest.mark.parametrize("first", range(PROCESSES))
 def test_symbolic_export_runs_without_jaxops(first, rng, tmp_path):
     """Several ops share each process, since starting one takes seconds."""
-    cases = OPS[first::2]
+    cases = OPS[first::PROCESSES]
     jobs, answers = zip(*(symbolic_job(case, rng) for case in cases))
     (tmp_path / "exported.pickle").write_bytes(pickle.dumps(jobs))
     run_python(RUN_EXPORTED, tmp_path, with_jaxops=False, **QUICK)
@@ -79,8 +90,16 @@ def test_static_export(case, rng):
     args = case.operands(rng, (3,))
     exported = export.export(jax.jit(case), platforms=PLATFORMS)(*args)
     assert_close(
-        export.deserialize(exported.serialize(vjp_order=1)).call(*args), case.expected(*args)
+        export.deserialize(exported.serialize(vjp_order=int(THOROUGH))).call(*args),
+        case.expected(*args),
     )
+
+
+def test_a_long_sum_of_symbolic_length_does_not_drift():
+    specs = jaxops.Shape((-1,)).spec("f4"), jax.ShapeDtypeStruct((), "i4")
+    total = jax.jit(lambda x, at: jaxops.segment_sum(x, jax.numpy.full(x.shape, at), 2))
+    sums = export.export(total)(*specs).call(np.full(10**5, 0.1, "f4"), np.int32(1))
+    np.testing.assert_allclose(sums, [0, 10**4], rtol=1e-6)
 
 
 @pytest.mark.parametrize("mode", ["fill", "clip", "wrap"])
@@ -123,7 +142,7 @@ import jax, numpy as np
 from cases import CASES, DISTINCT, ON_CPU, assert_close, on_routes, problem, value_and_vjp
 
 # On a CPU, "pallas" runs in a host callback, and JAX does not cache a program that has one.
-cases = on_routes("xla", "llvm", ops=DISTINCT) if ON_CPU else CASES
+cases = on_routes("llvm", ops=DISTINCT) + [x for x in DISTINCT if not x.route] if ON_CPU else CASES
 jax.config.update("jax_compilation_cache_dir", "cache")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 events = collections.Counter()

@@ -23,9 +23,10 @@ from cases import (
     on_routes,
     over,
     problem,
+    thorough,
     value_and_vjp,
 )
-from meshes import collectives, collectives_in, cpu_mesh, float_scatter_adds, place
+from meshes import collectives_in, cpu_mesh, float_scatter_adds, place
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 SHAPE = (4, 2)
@@ -53,14 +54,14 @@ def check_whole_mesh(case, rng, mesh):
     in_specs = specs(case, args)[0]
     placed = place(mesh, args, in_specs)
     with jax.set_mesh(mesh):
-        function = jax.jit(value_and_vjp(case))
+        function = jax.jit(value_and_vjp(case)).lower(*placed).compile()
         value, gradients = function(*placed)
         assert_close((value, gradients), expected)
         for leaf in jax.tree.leaves(value):
             assert leaf.sharding.is_equivalent_to(NamedSharding(mesh, in_specs[0]), leaf.ndim)
         # A local op needs a collective only for the gradient of an operand that all devices hold.
         shared = any(args[1 + i].dtype.kind in "fc" for i in case.whole)
-        kinds = {kind for kind, _ in collectives(function, *placed)}
+        kinds = {kind for kind, _ in collectives_in(function)}
         assert kinds == ({"all-reduce"} if shared or not is_local(case) else set())
     return placed, gradients
 
@@ -150,7 +151,7 @@ def in_shard_map(case, args, **mesh):
     DISTINCT_KERNEL_CASES
     + [case for case in DISTINCT if case.auto_takes_kernel and (THOROUGH or case.whole_result)]
 )
-@pytest.mark.parametrize("manual", [False, *[True] * THOROUGH])
+@pytest.mark.parametrize("manual", [False, *thorough(True)])
 def test_kernels_lower_for_each_shard_of_a_cuda_mesh(case, rng, manual):
     args = case.operands(rng, (8, 4))
     args = jax.eval_shape(case, *args), *args
@@ -169,7 +170,7 @@ def test_kernels_lower_for_each_shard_of_a_cuda_mesh(case, rng, manual):
 
 
 @over(DISTINCT_KERNEL_CASES)
-@pytest.mark.parametrize("manual", [True, *[False] * THOROUGH])
+@pytest.mark.parametrize("manual", [True, *thorough(False)])
 def test_a_mesh_of_one_default_device(case, rng, manual):
     args, expected = problem(case, rng, SHAPE)
     mesh = jax.make_mesh((1, 1), ("x", "y"), (AxisType.Explicit,) * 2, devices=jax.devices()[:1])

@@ -16,6 +16,7 @@ from cases import (
     on_routes,
     over,
     problem,
+    thorough,
     value_and_vjp,
     widen,
 )
@@ -30,7 +31,9 @@ every_gpu = pytest.mark.parametrize("target", GPUS.values(), ids=GPUS)
 def test_value_and_gradient_on_each_gpu(case, rng):
     args, expected = problem(case, rng, (3, 7))
     programs = set()
-    for name, target in GPUS.items():
+    # The tests of the indexing ops run their sums as on "cuda".
+    for name in GPUS if THOROUGH or case.name not in indexing.SUMS else ["cuda-without-x64"]:
+        target = GPUS[name]
         # Most ops trace to one program for all of these targets, which then runs only once.
         program = str(trace_on_target(target, value_and_vjp(case), *args).jaxpr)
         if program not in programs:
@@ -89,7 +92,7 @@ def float_atomics(function, *args, platform):
 
 
 @over(on_routes("xla"))
-@pytest.mark.parametrize("platform", ["cuda", "rocm"])
+@pytest.mark.parametrize("platform", ["cuda", *thorough("rocm")])
 def test_no_op_adds_floats_with_atomics(case, platform, rng):
     args = case.operands(rng, (40,))
     cotangent = jax.eval_shape(case, *args)

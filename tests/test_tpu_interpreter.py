@@ -23,6 +23,7 @@ from cases import (
     draw,
     over,
     problem,
+    thorough,
     value_and_vjp,
     widen,
 )
@@ -35,7 +36,7 @@ polar, exp, neg, gather = (
     for op in (jaxops.polar, jaxops.exp, jaxops.neg, jaxops.gather)
 )
 FLOATS = ["float32", "bfloat16", "float16"]
-INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32"]
+INTEGERS = ["int8", "uint16", "int32", *thorough("uint8", "int16", "uint32")]
 
 
 @pytest.fixture(autouse=True)
@@ -60,8 +61,10 @@ def trace(function, *args):
 
 
 def interpret(function, *args):
+    """Optimizing the interpreter's code takes far longer than running it."""
     with pltpu.force_tpu_interpret_mode():
-        return jax.tree.map(np.asarray, trace(function, *args).lower().compile()(*args))
+        program = trace(function, *args).lower().compile({"xla_backend_optimization_level": 0})
+        return jax.tree.map(np.asarray, program(*args))
 
 
 def assert_same_bits(actual, expected):
@@ -168,7 +171,10 @@ def test_no_kernel_leaves_a_float_negation_to_mosaic():
     assert " neg " not in str(traced.jaxpr)
 
 
-@pytest.mark.parametrize("dtype", [*FLOATS, "complex64", "int8", "uint16", "int32", "bool"])
+@pytest.mark.parametrize(
+    "dtype",
+    ["float16", "complex64", "int8", "bool", *thorough("float32", "bfloat16", "uint16", "int32")],
+)
 def test_gather_moves_bits_and_fills(dtype, rng):
     table = (
         50 * abs(draw(rng, (7, 3), "c8" if dtype == "complex64" else "f4")) * [0, 1, 1]
@@ -192,7 +198,7 @@ def test_gather_and_gradient_over_several_blocks(width, count, rng):
     )
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", *["float16"] * THOROUGH])
+@pytest.mark.parametrize("dtype", ["bfloat16", *thorough("float16")])
 def test_a_long_run_of_halves_is_rounded_once(dtype, rng):
     """A run spans two chunks. Its terms are multiples of 1/8, so their float32 sum is exact."""
     indices = rng.permutation(np.repeat(np.array([0, 2, 3], "i4"), [40, 95, 1]))

@@ -28,6 +28,7 @@ from cases import (
     over,
     pairing,
     problem,
+    thorough,
     value_and_vjp,
     widen,
 )
@@ -35,7 +36,6 @@ from targets import jaxops_equations
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 every_case, every_rule, every_wrapper = map(over, (CASES, RULE_CASES, WRAPPER_CASES))
-every_form = over(on_routes("xla", ops=DISTINCT) + DERIVATIVE_KERNEL_CASES)
 SHAPE = (2, 3)
 
 
@@ -54,8 +54,9 @@ def test_eager_call_on_contiguous_and_strided_operands(case, rng):
     assert_close([case(*args), case(*views)], [case.expected(*args)] * 2)
 
 
-@over(on_routes("xla", *KERNELS, *["auto"] * THOROUGH))
+@over(on_routes(*KERNELS, *thorough("xla", "auto")))
 def test_gradient(case, rng):
+    """The tests below check the XLA route's gradient under other settings."""
     args, expected = problem(case, rng, SHAPE)
     assert_close(jax.jit(value_and_vjp(case))(*args), expected)
 
@@ -92,7 +93,7 @@ def check_along_a_direction(case, rng, shape):
 
 
 @every_case
-@pytest.mark.parametrize("shape", [(), (2, 0, 3), *[(0,)] * THOROUGH], ids=str)
+@pytest.mark.parametrize("shape", [(), (2, 0, 3), *thorough((0,))], ids=str)
 def test_scalar_and_empty_shapes(case, rng, shape):
     check_along_a_direction(case, rng, shape)
 
@@ -112,7 +113,7 @@ def test_vmap_with_mixed_axes(case, rng):
     assert_close(jax.jit(jax.vmap(value_and_vjp(case), axes))(*moved), expected)
 
 
-@over(CASES if THOROUGH else OPS + DERIVATIVE_KERNEL_CASES)
+@over(CASES if THOROUGH else OPS)
 def test_nested_vmap_with_none_axes(case, rng):
     """The outer vmap maps every second operand, and the inner one the rest and the last."""
     grid = [[case.operands(rng, (2,)) for _ in range(5)] for _ in range(2)]
@@ -142,7 +143,7 @@ def test_vmap_over_the_cotangent_or_nothing(case, rng):
     assert_close(jax.jit(scaled)(jnp.array([1.0, -2.0])), expected)
 
 
-@every_form
+@over(on_routes("xla", ops=DISTINCT) + DERIVATIVE_KERNEL_CASES)
 def test_jvp_and_linearize(case, rng):
     function, oracle, args = case.smooth(*case.operands(rng, SHAPE))
     directions = draw_like(rng, args)
@@ -156,7 +157,7 @@ def test_jvp_and_linearize(case, rng):
     assert_close(both(args, directions), [difference(oracle, args, directions)] * 2)
 
 
-@every_form
+@every_rule
 def test_derivative_in_one_operand_alone(case, rng):
     """The other tangents are then symbolic zeros."""
     (cotangent, *args), (_, expected) = problem(case, rng, SHAPE)
@@ -326,11 +327,11 @@ def check_lowering_for_cuda(case, args):
         assert (kernels > 0) == (case.route == "auto" and case.auto_takes_kernel)
 
 
-@over(on_routes("pallas") + on_routes("auto", ops=DISTINCT))
+@over(on_routes("pallas", "auto", ops=DISTINCT))
 def test_lowers_for_cuda(case, rng):
     check_lowering_for_cuda(case, case.operands(rng, (5,)))
 
 
-@over(on_routes("xla", "pallas", *["auto"] * THOROUGH, ops=DISTINCT))
+@over(on_routes("pallas", *thorough("xla", "auto"), ops=DISTINCT))
 def test_a_long_shape_lowers_for_cuda(case, rng):
     check_lowering_for_cuda(case, case.operands(rng, (4099,)))

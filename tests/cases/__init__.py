@@ -27,6 +27,11 @@ DISTINCT = [case for case in OPS if THOROUGH or not case.variant]
 """Enough rows to reach every primitive's rules."""
 
 
+def thorough(*values):
+    """Parameters that a quick run leaves out."""
+    return list(values) if THOROUGH else []
+
+
 def on_routes(*routes, ops=OPS):
     """Each op on each of these routes. An op with no kernels counts as on the XLA route."""
     return [

@@ -55,7 +55,6 @@ def temporary_bytes(function, *specs, **options):
     [
         (10**6, 1, 3),
         (10**6, 5, 3),
-        (10**6, 33, 3),
         (5 * 10**5, 33, 3),
         (10**5, 33, 10**5),
         (10**4, 40, 10**5),
@@ -66,8 +65,16 @@ def test_a_long_sum_does_not_drift(count, width, size):
     assert_close(total, (np.arange(size) == 1)[:, None] * np.full(width, count / 10))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("width", "size"), [(2, 50), (13, 50), (37, 50), (37, 9000), (37, 99000)])
+@pytest.mark.parametrize(
+    ("width", "size", "dtype"),
+    [
+        (2, 50, "bfloat16"),
+        (13, 50, "float32"),
+        (37, 50, "float32"),
+        (37, 9000, "bfloat16"),
+        (37, 99000, "float32"),
+    ],
+)
 def test_crowded_and_even_rows_are_added_to_a_table(width, size, dtype):
     count = 12007
     table, updates = draw((size, width), dtype), draw((count, width), dtype, 1)
@@ -223,6 +230,6 @@ print(digest.hexdigest())
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
-def test_the_same_bits_on_one_core_and_on_all(tmp_path):
-    one, every = (run_python(DIGEST.replace("CORES", n), tmp_path) for n in ("1", "None"))
-    assert one == every
+def test_the_same_bits_on_one_core_and_on_all(tmp_path, capsys):
+    exec(DIGEST.replace("CORES", "None"), {})
+    assert run_python(DIGEST.replace("CORES", "1"), tmp_path) == capsys.readouterr().out

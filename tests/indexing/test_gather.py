@@ -9,10 +9,22 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from jax.experimental import checkify
 
+from cases import thorough
 from jaxops import gather
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 MODES = ["fill", "clip", "wrap"]
 INDEX_DTYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
+SOME_INDEX_DTYPES = [
+    "int4",
+    "int8",
+    "uint8",
+    "int32",
+    "uint32",
+    "int64",
+    "uint64",
+    *thorough("uint4", "int16", "uint16"),
+]
 TABLE = np.array([10, 20, 30], np.float32)
 
 
@@ -79,7 +91,7 @@ def test_every_axis(rng, route):
         assert_same(gather(x, indices, axis, implementation=route), np.take(x, indices, axis))
 
 
-@pytest.mark.parametrize("dtype", [*INDEX_DTYPES, "int4", "uint4"])
+@pytest.mark.parametrize("dtype", SOME_INDEX_DTYPES)
 def test_every_index_dtype_on_an_axis_longer_than_a_byte(dtype, route):
     x, indices = np.arange(300, dtype=np.float32), extremes(dtype, 300)
     with jax.enable_x64(dtype.endswith("64")):
@@ -281,7 +293,7 @@ def test_raise_names_a_wide_index_in_full(x64):
                 raising(indices)
 
 
-@pytest.mark.parametrize("dtype", [*INDEX_DTYPES, "int4", "uint4"])
+@pytest.mark.parametrize("dtype", SOME_INDEX_DTYPES)
 def test_raise_with_every_index_dtype(dtype):
     info = jnp.iinfo(dtype)
     checked = jax.jit(checkify.checkify(raising))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from ways import (
     PALLAS,
+    WAYS,
     XLA,
     assert_rounded_once,
     assert_within_ulps,
@@ -16,13 +17,15 @@ from ways import (
     every_route,
     every_way,
     maximum_and_gradient,
+    one_route,
+    over_ways,
     padded,
     reduced,
     rows_at,
     with_gradient,
 )
 
-from cases import widen
+from cases import thorough, widen
 from jaxops import gather_reduce, segment_max, segment_min
 from targets import jaxops_equations
 
@@ -70,7 +73,7 @@ def check(way, arguments, **options):
         assert_rounded_once(result, expected, arguments[0].dtype)
 
 
-@every_way
+@every_route
 @pytest.mark.parametrize(
     "reduce, value, shares",
     [("sum", 12, [1, 1, 1, 0]), ("mean", 4, [1 / 3, 1 / 3, 1 / 3, 0]), ("max", 6, [0, 0, 1, 0])],
@@ -103,8 +106,7 @@ def test_every_form_of_offsets():
 
 
 @every_way
-@pytest.mark.parametrize("groups", [None, 3], ids=["bags", "segments"])
-@pytest.mark.parametrize("width", [1, WIDE])
+@pytest.mark.parametrize("groups, width", [(None, WIDE), (3, 1), (3, WIDE), *thorough((None, 1))])
 def test_padding_adds_nothing_whatever_its_weight_or_the_rows_at_the_ends(way, groups, width, rng):
     arguments = problem(rng, (6, width), (4, 5) if groups is None else (30,), groups=groups)
     _, x, indices, weights, *ids = arguments
@@ -127,7 +129,7 @@ def test_padding_adds_nothing_whatever_its_weight_or_the_rows_at_the_ends(way, g
         ((7, 3, 5), (4, 2), 1, None, "complex64"),
         ((7, 2, 3), (20,), 2, 4, "float32"),
         ((7, 2, 8), (300,), 1, 2, "bfloat16"),
-        ((7, 2), (300,), 0, 2, "complex64"),
+        *thorough(((7, 2), (300,), 0, 2, "complex64")),
         ((1, WIDE), (9,), 0, 1, "float32"),
         ((900, WIDE), (9,), 0, 900, "float32"),
         ((2, 131), (1,), 0, 2, "float64"),
@@ -224,7 +226,7 @@ def test_weak_types_are_those_of_a_product():
 
 
 @every_route
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int64"])
+@pytest.mark.parametrize("dtype", ["int8", "int64", *thorough("uint8")])
 def test_indices_of_any_dtype_with_300_rows_and_400_bags(way, dtype, rng):
     arguments = problem(rng, (300, WIDE), (400, 2))
     arguments[2] = (arguments[2] + (rng.random((400, 2)) < 0.2) * 2**32).astype(dtype)
@@ -247,13 +249,13 @@ def test_indices_of_any_dtype_with_300_rows_and_400_bags(way, dtype, rng):
 def test_empty_operands(reduce, table, shape, groups, rng):
     cotangent, x, indices, _, *ids = problem(rng, table, shape, groups=groups)
     options = {"segment_ids": ids[0], "num_segments": groups} if ids else {}
-    for way in XLA, PALLAS:
+    for way in *thorough(XLA), PALLAS:
         results = way(with_gradient(gather_reduce), cotangent, x, indices, reduce=reduce, **options)
         for result, like in zip(results, (cotangent, x)):
             assert_rounded_once(result, np.zeros(like.shape))
 
 
-@every_route
+@one_route
 @pytest.mark.parametrize("mapped", range(4), ids=["x", "indices", "weights", "ids"])
 def test_the_gradient_of_a_vmap_over_one_operand(way, mapped, rng):
     """The gradient of an operand that is not mapped is a sum over the batch."""
@@ -303,7 +305,7 @@ def test_the_transpose_of_the_dot_products_moves_the_promise_to_the_sources(rng)
     assert last.params["dims"].sorted_ends == (True, False)
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "uint32", "bool"])
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "bool", *thorough("int16", "uint32")])
 @pytest.mark.parametrize("x64", [False, True])
 def test_a_sum_of_integers_has_the_dtype_of_jnp_sum(dtype, x64):
     x = np.full((1, 1), 100, dtype)
@@ -315,7 +317,7 @@ def test_a_sum_of_integers_has_the_dtype_of_jnp_sum(dtype, x64):
             )
 
 
-@every_way
+@over_ways(WAYS)
 def test_a_nan_wins_the_maximum_of_one_long_bag_or_segment(way):
     x, ids = np.ones(4097, "f4"), np.zeros(4097, "i4")
     x[2000] = NAN

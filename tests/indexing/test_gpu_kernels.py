@@ -25,6 +25,7 @@ from jaxops._sums.on_gpu import GpuRuns, IntegerSums
 from jaxops._sums.problem import Operands, Problem
 from jaxops._sums.products import DOT, GpuProducts
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 WIDE = 33
 """Rows of this width are always sorted."""
 

@@ -9,6 +9,7 @@ from ways import (
     WAYS,
     assert_rounded_once,
     draw,
+    every_long_way,
     every_route,
     every_way,
     over_ways,
@@ -17,7 +18,7 @@ from ways import (
     with_gradient,
 )
 
-from cases import widen
+from cases import thorough, widen
 from jaxops import (
     gather,
     gather_reduce,
@@ -71,8 +72,8 @@ def test_a_million_tenths_do_not_drift(name, route):
     assert way(LONG_SUMS[name], data, np.ones(count, "i4")) == pytest.approx(exact, rel=1e-6)
 
 
-@every_way
-@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@every_long_way
+@pytest.mark.parametrize("dtype", ["complex64", *thorough("float32")])
 def test_long_sums_of_wide_rows_do_not_drift(way, dtype):
     data, exact = tenths(20000)
     factor = np.ones(WIDE, dtype) * (1 + 2j if dtype == "complex64" else 1)
@@ -80,7 +81,7 @@ def test_long_sums_of_wide_rows_do_not_drift(way, dtype):
     np.testing.assert_allclose(total, [0 * factor, exact * widen(factor)], rtol=1e-6)
 
 
-@pytest.mark.parametrize("implementation", ["auto", "xla"])
+@pytest.mark.parametrize("implementation", ["auto", *thorough("xla")])
 def test_2e7_ones(implementation):
     """A running float32 sum stops at 2**24."""
     ones = jax.numpy.ones(2 * 10**7)

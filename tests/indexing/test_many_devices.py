@@ -15,7 +15,7 @@ from jax.experimental import serialize_executable
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 import jaxops
-from cases import assert_close, expected_gradient
+from cases import THOROUGH, assert_close, expected_gradient, thorough
 from jaxops._core import lowering
 from jaxops._core.primitive import of_operands
 from jaxops._core.target import Target, sharing_devices
@@ -26,6 +26,7 @@ from meshes import collectives_in, cpu_mesh, float_scatter_adds, place
 from processes import run_python
 from targets import GPUS
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 BY_SHARD = "CustomSPMDPartitioning"
 WIDTH = 8
@@ -146,6 +147,16 @@ LAYOUTS = {
 }
 
 
+def pairs(first, second, share):
+    """Every pair of names. A quick run takes one in `share`, on diagonals that reach each name."""
+    return [
+        (a, b)
+        for i, a in enumerate(first)
+        for j, b in enumerate(second)
+        if THOROUGH or (i + j) % share == 0
+    ]
+
+
 def specs(op, layout):
     return [layout[{"t": 0, "r": 2}.get(kind, 1)] for kind in op.kinds]
 
@@ -206,10 +217,9 @@ def run_and_check(name, mesh, layout, size=16, count=32, wrap=lambda f: f, **opt
     return program, args
 
 
-@pytest.mark.parametrize("name", OPS)
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("name, layout", pairs(OPS, LAYOUTS, 2))
 def test_no_more_data_moves_than_for_the_plain_line(name, layout):
-    op, mesh = OPS[name], cpu_mesh(AUTO)
+    op, mesh, layout = OPS[name], cpu_mesh(AUTO), LAYOUTS[layout]
     # With a sharded table and few messages, the plain line gains by storing and sending their rows.
     few = "x" in jax.tree.leaves(tuple(layout[0])) and "messages" not in name
     size, count = (64, 16) if few else (8, 96)
@@ -222,8 +232,9 @@ def test_no_more_data_moves_than_for_the_plain_line(name, layout):
     assert traffic(ours) <= traffic(plain) + 4 * count * ("all-gather" in kinds)
 
 
-@pytest.mark.parametrize("name", OPS)
-@pytest.mark.parametrize("layout", ["tensor-parallel", "rows-and-indices", "fully-sharded-rows"])
+@pytest.mark.parametrize(
+    "name, layout", pairs(OPS, ["rows-and-indices", "fully-sharded-rows", "tensor-parallel"], 2)
+)
 def test_explicit_axes(name, layout):
     out_sharding = specs(OPS[name], LAYOUTS[layout])[-1]
     run_and_check(name, cpu_mesh(EXPLICIT), LAYOUTS[layout], out_sharding=out_sharding)
@@ -287,8 +298,10 @@ def ran(monkeypatch):
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("name", ["gather", "messages"])
-@pytest.mark.parametrize("route", ["auto", "llvm"])
+@pytest.mark.parametrize(
+    "name, route",
+    [("gather", "auto"), ("messages", "llvm"), *thorough(("messages", "auto"), ("gather", "llvm"))],
+)
 def test_each_shard_takes_the_route_of_one_device(name, setting, route, pretend, ran):
     if route == "auto":
         pretend(GPUS["rocm"])  # It has no kernels, so it sums in lax ops.
@@ -316,8 +329,9 @@ def test_a_shard_runs_the_kernel_where_one_device_would(pretend, ran, determinis
     assert launched == [(32 // 4, WIDTH // 2)] * deterministic
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("name", ["gather", "segment_softmax", "messages"])
+@pytest.mark.parametrize(
+    "name, setting", pairs(["gather", "segment_softmax", "messages"], SETTINGS, 2)
+)
 def test_an_export_for_cuda_keeps_a_fixed_order(name, setting):
     op, (kinds, wrap) = OPS[name], SETTINGS[setting]
     mesh = AbstractMesh((4, 2), ("x", "y"), kinds)
@@ -352,8 +366,10 @@ def test_an_export_runs_on_a_mesh():
     assert_close(result, expected("messages", 16, 32))
 
 
-@pytest.mark.parametrize("name", ["gather", "messages", "largest-messages"])
-@pytest.mark.parametrize("layout", ["data-parallel", "tensor-parallel"])
+@pytest.mark.parametrize(
+    "name, layout",
+    pairs(["gather", "messages", "largest-messages"], ["data-parallel", "tensor-parallel"], 2),
+)
 def test_the_routes_of_a_tpu_gather_nothing(name, layout, pretend, ran):
     pretend(Target("tpu"))
 
@@ -485,9 +501,14 @@ def test_inside_loops_branches_and_checkpoints(rng):
     assert_close(jax.jit(jax.value_and_grad(loss))(*args), answer)
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
-@pytest.mark.parametrize("name", ["scatter_add", "segment_softmax", "messages", "largest-messages"])
-@pytest.mark.parametrize("mapped", ["floats", "indices"])
+@pytest.mark.parametrize(
+    "kind, mapped",
+    [(EXPLICIT, "floats"), (EXPLICIT, "indices"), *thorough((AUTO, "floats")), (AUTO, "indices")],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "name", ["scatter_add", "segment_softmax", "messages", *thorough("largest-messages")]
+)
 def test_vmap_over_a_sharded_axis(name, kind, mapped):
     op, mesh = OPS[name], cpu_mesh(kind)
     *args, cotangent = arrays(op, 16, 32)

@@ -1,16 +1,23 @@
 """Temporary memory grows with the indices and the result. These programs are only compiled."""
 
 import functools
+import itertools
 import re
 
 import jax
 import pytest
-from ways import ON_GPU, WAYS, XLA_WAYS, over_ways, with_gradient
+from ways import ON_GPU, over_ways, ways, with_gradient
 
+from cases import THOROUGH, thorough
 from jaxops import Quantized, gather, gather_reduce, scatter_add, take_along_axis
 
 # The interpreter's memory says nothing of a kernel's.
-every_way = over_ways(WAYS if ON_GPU else XLA_WAYS)
+WAYS = {
+    k: way for k, way in ways("xla", "cuda", "tpu").items() if ON_GPU or way.implementation == "xla"
+}
+every_way = over_ways(WAYS)
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+FORMS = ["bags", "segments", "max", "quantized"]
 spec = jax.ShapeDtypeStruct
 
 
@@ -34,7 +41,7 @@ def gradient(cotangent, *args, op, **options):
 def test_the_gradient_of_a_label_pick_builds_nothing_like_the_logits(way, count):
     # Only the route for GPUs scatters a single pick. The others compare.
     scatters = count > 1 or (way.target is not None and way.target.platform == "cuda")
-    for batch in 819, 8192:
+    for batch in *thorough(819), 8192:
         picks, logits = (batch, count), spec((batch, 128256), "bfloat16")
         function = functools.partial(gradient, op=take_along_axis)
         size = temporary_bytes(way, function, spec(picks, "bfloat16"), logits, spec(picks, "i4"))
@@ -52,7 +59,7 @@ def test_on_a_gpu_a_batch_of_small_tables_counts_as_a_large_one(batch):
 
 @every_way
 def test_the_gradient_of_a_few_rows_of_halves_builds_no_second_table(way):
-    for rows in 10**5, 10**6:
+    for rows in *thorough(10**5), 10**6:
         specs = spec((256, 64), "bfloat16"), spec((rows, 64), "bfloat16"), spec((256,), "i4")
         size = temporary_bytes(way, functools.partial(gradient, op=gather), *specs)
         assert size <= 2**21 + of_any_scatter(specs[1])
@@ -61,16 +68,25 @@ def test_the_gradient_of_a_few_rows_of_halves_builds_no_second_table(way):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("width", [1, 64])
 def test_scatter_add_to_a_donated_table_costs_what_its_indices_cost(dtype, width):
-    for rows in 10**6, 10**7:
+    for rows in *thorough(10**6), 10**7:
         specs = spec((rows, width), dtype), spec((1024,), "i4"), spec((1024, width), dtype)
         memory = jax.jit(scatter_add, donate_argnums=0).lower(*specs).compile().memory_analysis()
         assert memory.alias_size_in_bytes == memory.output_size_in_bytes
         assert memory.temp_size_in_bytes <= 2**21 + of_any_scatter(specs[0])
 
 
-@every_way
-@pytest.mark.parametrize("form", ["bags", "segments", "max", "quantized"])
-def test_gather_reduce_and_its_gradients_never_store_the_rows(way, form):
+@pytest.mark.parametrize(
+    "name, form",
+    itertools.product(WAYS, FORMS)
+    if THOROUGH
+    else [
+        *itertools.product(["xla"], FORMS),
+        ("cuda", "bags"),
+        ("cuda", "max"),
+        ("tpu", "segments"),
+    ],
+)
+def test_gather_reduce_and_its_gradients_never_store_the_rows(name, form):
     rows, width, groups = 1024, 2048, 1024
 
     def function(cotangent, x, weights, indices, ids, **options):
@@ -86,12 +102,12 @@ def test_gather_reduce_and_its_gradients_never_store_the_rows(way, form):
         value, vjp = jax.vjp(reduced, x, weights)
         return value, vjp(cotangent)
 
-    for count in 2**18, 10 * 2**18:
+    for count in 2**18, *thorough(10 * 2**18):
         edges = (groups, count // groups) if form == "bags" else (count,)
         tables = spec((groups, width), "f4"), spec((rows, width), "f4")
         lists = spec(edges, "f4"), spec(edges, "i4"), spec(edges, "i4")
         # The rows would take 8192 bytes for each index.
-        assert temporary_bytes(way, function, *tables, *lists) <= 2**26 + 512 * count
+        assert temporary_bytes(WAYS[name], function, *tables, *lists) <= 2**26 + 512 * count
 
 
 def test_parameters_for_each_column_build_no_table_of_floats():

@@ -17,6 +17,7 @@ from ways import (
     rows_at,
 )
 
+from cases import THOROUGH
 from jaxops import Quantized, gather, gather_reduce
 
 BYTES = np.arange(6, dtype=np.uint8).reshape(2, 3)
@@ -254,7 +255,7 @@ def test_gather_reduce_reads_every_kind_of_parameter(kind, rng, route):
     expected = (rows_at(real, indices) * weights[..., None]).sum(1)
     weights[~inside[..., 0, 0]] = np.inf
     assert_rounded_once(Way(route)(gather_reduce, q, indices, weights=weights), expected)
-    if route == "xla":
+    if route == "xla" and (THOROUGH or kind in ("static", "rows", "columns", "elements")):
         mean = rows_at(real, indices).sum(1) / inside.sum(1).clip(1)
         groups = {"offsets": np.int32([0, 3, 6, 9]), "reduce": "mean"}
         assert_within_ulps(XLA(gather_reduce, q, indices.ravel(), **groups), mean)

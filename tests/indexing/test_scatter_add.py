@@ -8,17 +8,20 @@ import numpy as np
 import pytest
 from jax.experimental import checkify
 from ways import (
+    ON_GPU,
     assert_rounded_once,
     draw,
+    every_long_way,
     every_route,
     every_way,
+    one_route,
     padded,
     reduced,
     rows_at,
     with_gradient,
 )
 
-from cases import widen
+from cases import thorough, widen
 from jaxops import gather, scatter_add, take_along_axis
 
 
@@ -115,7 +118,7 @@ def test_the_mode_raise(op):
         assert message in jax.jit(checkify.checkify(call))(np.int32([0, index]))[0].get()
 
 
-@every_way
+@every_route
 @pytest.mark.parametrize("promise", ["indices_are_sorted", "unique_indices"])
 def test_a_promise_about_each_member_of_a_batch_is_none_about_the_whole(way, promise, rng):
     """Under vmap, the indices of all members read one table."""
@@ -146,7 +149,7 @@ def along_axis(cotangent, x, indices, axis):
     return x.ravel()[origin], reduced(cotangent, origin, x.size).reshape(x.shape)
 
 
-@every_route
+@one_route
 @pytest.mark.parametrize(
     "shape, index_shape, axis",
     [
@@ -198,12 +201,13 @@ def test_take_along_axis_has_the_modes_and_dtypes_of_gather():
     assert (take_along_axis(keys, [[2], [0]])[:, 0] == jnp.stack([keys[0, 2], keys[1, 0]])).all()
 
 
-@pytest.mark.parametrize("width", [1, 64])
+@pytest.mark.parametrize("width", [1, *thorough(64)])
 def test_sums_in_place_between_slices(width, route, rng):
     """XLA on a GPU would merge these slices into a kernel's call, and lose its starting values."""
+    count = 2**15 if ON_GPU else 2**9
     tables = rng.integers(-9, 9, (3, 1024, width)).astype("f4")
-    updates = rng.integers(-9, 9, (3, 2**15, width)).astype("f4")
-    ids = np.sort(rng.integers(0, 1024, (3, 2**15)).astype("i4"))
+    updates = rng.integers(-9, 9, (3, count, width)).astype("f4")
+    ids = np.sort(rng.integers(0, 1024, (3, count)).astype("i4"))
 
     def step(_, row):
         return None, [
@@ -222,17 +226,37 @@ def test_sums_in_place_between_slices(width, route, rng):
 
 
 @every_way
-@pytest.mark.parametrize("size, width", [(3, 1), (3, 40), (900, 40)])
-@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize(
+    "size, width, dtype",
+    [
+        (3, 1, "float32"),
+        (3, 40, "complex64"),
+        (900, 40, "float32"),
+        *thorough((3, 1, "complex64"), (3, 40, "float32"), (900, 40, "complex64")),
+    ],
+)
 def test_the_updates_are_summed_before_they_meet_a_large_element(way, size, width, dtype):
     x, ones = np.full((size, width), 2**24, dtype), np.ones((60, width), dtype)
     expected = widen(x) + 60 * (np.arange(size) == 1)[:, None]
     assert_rounded_once(way(scatter_add, x, np.ones(60, "i4"), ones), expected, dtype)
 
 
-@every_way
-@pytest.mark.parametrize("size, count, width", [(4, 3, 2), (4, 300, 2), (4, 300, 40), (1, 3, 2)])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@every_long_way
+@pytest.mark.parametrize(
+    "size, count, width, dtype",
+    [
+        (4, 3, 2, "float32"),
+        (4, 300, 2, "bfloat16"),
+        (4, 300, 40, "float32"),
+        (1, 3, 2, "bfloat16"),
+        *thorough(
+            (4, 3, 2, "bfloat16"),
+            (4, 300, 2, "float32"),
+            (4, 300, 40, "bfloat16"),
+            (1, 3, 2, "float32"),
+        ),
+    ],
+)
 def test_rows_that_no_index_names_keep_their_bits(way, size, count, width, dtype):
     x = np.resize(np.float32([1e-40, -0.0]), (size, width)).astype(jnp.dtype(dtype))
     result = way(scatter_add, x, np.full(count, 1, "i4"), np.ones((count, width), x.dtype))

@@ -10,9 +10,11 @@ from ways import (
     assert_rounded_once,
     assert_within_ulps,
     draw,
+    every_long_way,
     every_route,
     every_way,
     maximum_and_gradient,
+    one_route,
     padded,
     reduced,
     rows_at,
@@ -21,7 +23,7 @@ from ways import (
     with_gradient,
 )
 
-from cases import widen
+from cases import thorough, widen
 from jaxops import segment_max, segment_mean, segment_min, segment_softmax, segment_sum
 
 REDUCTIONS = [segment_sum, segment_mean, segment_max, segment_min]
@@ -53,7 +55,7 @@ def test_the_arguments_come_in_the_order_of_jax():
     assert_rounded_once(segment_sum(*arguments), jax.ops.segment_sum(*arguments))
 
 
-@every_way
+@every_long_way
 @pytest.mark.parametrize("width", [1, 20])
 def test_each_row_has_its_own_scale_and_its_own_infinities(way, width, rng):
     """Row 6 is padding."""
@@ -65,8 +67,8 @@ def test_each_row_has_its_own_scale_and_its_own_infinities(way, width, rng):
     assert_rounded_once(way(segment_sum, data, ids, num_segments=6), reduced(data, ids, 6))
 
 
-@every_way
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@every_long_way
+@pytest.mark.parametrize("dtype", ["float16", *thorough("bfloat16")])
 def test_halves_are_summed_in_float32_and_rounded_once(way, dtype, rng):
     """The sum of row 0 is beyond float16, but its mean is not."""
     ids = runs(rng, [3000, 300, 0, 5])
@@ -77,7 +79,7 @@ def test_halves_are_summed_in_float32_and_rounded_once(way, dtype, rng):
     assert_rounded_once(mean, exact / [[3000], [300], [1]], dtype)
 
 
-@every_way
+@one_route
 def test_the_mean_of_an_empty_segment_is_zero_with_zero_derivatives(way):
     def derivatives(data, ids, **options):
         def mean(data):
@@ -110,7 +112,7 @@ def test_1000_bfloat16_ties_share_the_gradient(way, rng):
     assert_rounded_once(gradient, 1 / np.array([1000, 3001])[ids], "bfloat16")
 
 
-@every_route
+@one_route
 @pytest.mark.parametrize("op, sign", [(segment_max, 1), (segment_min, -1)])
 def test_only_an_empty_segment_is_filled_and_the_fill_never_ties(way, op, sign):
     data, ids = sign * np.float32([5, 1, -INF]), np.int32([0, 1, 3])
@@ -148,7 +150,7 @@ def test_softmax_of_long_segments_of_halves(way, rng):
 
 
 @every_route
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "uint64", *thorough("uint8", "int64")])
 def test_ids_of_any_dtype_along_an_axis_of_300(way, dtype, rng):
     info = np.iinfo(dtype)
     ids = np.array([0, 127, 127, info.max, info.min, min(2**32 + 1, info.max)], dtype)
@@ -216,14 +218,14 @@ def test_a_weak_type_stays_weak(op):
 def test_empty_operands(op, count, size, width):
     data, ids = np.ones((count, width), "f4"), np.zeros(count, "i4")
     shape = data.shape if op is segment_softmax else (size, width)
-    for way in XLA, PALLAS:
+    for way in *thorough(XLA), PALLAS:
         value, gradient = way(with_gradient(op), np.ones(shape, "f4"), data, ids, num_segments=size)
         assert_rounded_once(value, np.full(shape, {segment_max: -INF, segment_min: INF}.get(op, 0)))
         assert_rounded_once(gradient, 0 * data)
 
 
 @every_route
-@pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (1, 1)], ids=str)
+@pytest.mark.parametrize("in_axes", [(0, None), (None, 0), *thorough((1, 1))], ids=str)
 def test_vmap_of_a_softmax_over_sorted_ids(way, in_axes, rng):
     data, ids = draw(rng, (3, 40, 2)), np.sort(padded(rng, (3, 40), 4))
     given = [x[0] if a is None else np.moveaxis(x, 0, a) for x, a in zip((data, ids), in_axes)]

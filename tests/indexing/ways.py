@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cases import widen
+from cases import THOROUGH, widen
 from jaxops._core.lowering import tracing_settings
 from jaxops._core.target import Target
 from targets import trace_on_target
@@ -62,14 +62,23 @@ OTHER_TARGETS = {
 }
 # A GPU's scatter has no order, so it cannot stand in for that of a CPU or a TPU.
 WAYS = ROUTES | ({"auto": Way("auto")} if ON_GPU else OTHER_TARGETS)
-XLA_WAYS = {name: way for name, way in WAYS.items() if way.implementation == "xla"}
+
+
+def ways(*names):
+    """These ways in a quick run, and all of them in a thorough one."""
+    return WAYS if THOROUGH else {name: WAYS[name] for name in names}
 
 
 def over_ways(ways):
     return pytest.mark.parametrize("way", ways.values(), ids=ways)
 
 
-every_way, every_xla_way, every_route = map(over_ways, (WAYS, XLA_WAYS, ROUTES))
+every_route = over_ways(ROUTES)
+every_way = over_ways(ways(*ROUTES, "cuda"))
+"""For a short sum, the other targets take a method that one of these takes too."""
+every_long_way = over_ways(ways(*ROUTES, "cuda", "tpu"))
+one_route = over_ways(ROUTES if THOROUGH else {"xla": XLA})
+"""For what the rules or the op's wrapper decide."""
 
 
 def draw(rng, shape, dtype="float32"):
