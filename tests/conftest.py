@@ -36,8 +36,10 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=["xla", "pallas"])
+@pytest.fixture(params=["xla", "pallas", "llvm"])
 def route(request):
+    if request.param == "llvm" and jax.default_backend() != "cpu":
+        pytest.skip("the default device is not a CPU")
     return request.param
 
 

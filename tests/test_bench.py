@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from cases import THOROUGH
 from jaxops.bench import __main__ as bench
 from jaxops.bench import timing
 from jaxops.bench.indexing import bags, lookups, messages, segments, sweep
@@ -16,7 +17,14 @@ from jaxops.bench.indexing.task import Problem
 from jaxops.bench.workload import Workload
 
 
-def test_benchmark_selects_cases_and_writes_json(tmp_path, capsys):
+@pytest.fixture
+def short_races(monkeypatch):
+    """For the tests that do not look at how well a time is measured."""
+    race = timing.race
+    monkeypatch.setattr(timing, "race", lambda forms, serial=False, **_: race(forms, serial, True))
+
+
+def test_benchmark_selects_cases_and_writes_json(tmp_path, capsys, short_races):
     bench.main(["polar/eager", "*/forward/small-table", "--json", str(tmp_path / "out.json")])
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     assert [row["case"] for row in results] == ["polar/eager", "gather/forward/small-table"]
@@ -31,7 +39,7 @@ def test_benchmark_lists_the_cases_that_match(capsys):
     assert set(listed) - {"polar/eager"} == {name for name in bench.CASES if name.startswith("neg")}
 
 
-def test_benchmark_times_each_route_that_is_given(tmp_path):
+def test_benchmark_times_each_route_that_is_given(tmp_path, short_races):
     routes = ["--implementation", "xla", "--implementation", "pallas"]
     bench.main(["polar/forward/100", *routes, "--json", str(tmp_path / "out.json")])
     results = json.loads((tmp_path / "out.json").read_text())["results"]
@@ -114,16 +122,18 @@ def test_benchmark_refuses_an_unknown_case(capsys):
     ],
     ids=lambda make: f"{make.__module__.rpartition('.')[2]}.{make.__name__}",
 )
-def test_a_check_passes_every_jax_form_and_fails_a_result_that_is_slightly_off(make):
+def test_a_check_passes_each_form_and_fails_a_result_that_is_slightly_off(make):
     problem = Problem(size=8, count=32, width=4, promised=True, bag=4)
     task, tolerance = make(problem), problem.tolerance(deterministic=True)
-    for form in task.ours, *task.jax_forms.values():
-        result = jax.jit(form)(*task.operands)
-        assert task.error(result, *task.operands) <= tolerance
+    for form in *task.jax_forms.values(), task.ours:
+        traced = jax.jit(form).trace(*task.operands)
+        if THOROUGH or form is task.ours:  # A quick run only traces the plain forms.
+            result = traced.lower().compile()(*task.operands)
+            assert task.error(result, *task.operands) <= tolerance
     assert task.error(jax.tree.map(lambda x: x * 1.001, result), *task.operands) > tolerance
 
 
-def test_benchmark_gives_a_donated_table_back_and_times_the_build():
+def test_benchmark_gives_a_donated_table_back_and_times_the_build(short_races):
     [row] = timing.measure("donated", bench.CASES["scatter_add/donated/float32"](), ["auto"], None)
     for stages in row.build_seconds, *row.jax_build_seconds.values():
         assert list(stages) == ["trace", "lower", "compile"]

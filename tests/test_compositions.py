@@ -1,6 +1,7 @@
 """Every op under generated stacks of transformations, against the same stack on its plain line.
 
-For a long run, set JAXOPS_STACKS to a factor on the number of stacks. JAXOPS_SEED draws other ones.
+A quick run draws a few stacks for each primitive. For a long run, set JAXOPS_STACKS to a factor on
+the number of stacks. JAXOPS_SEED draws other ones.
 """
 
 import collections
@@ -13,7 +14,7 @@ import jax
 import numpy as np
 import pytest
 
-from cases import OPS, Vary, over
+from cases import DISTINCT, OPS, THOROUGH, Vary, over
 from compositions import (
     FACTOR,
     ROUTES_HERE,
@@ -30,7 +31,7 @@ from compositions import (
 )
 from targets import jaxops_equations
 
-BY_TYPE, BY_VALUE = 30 * FACTOR, 4 * FACTOR
+BY_TYPE, BY_VALUE = (30 * FACTOR, 4 * FACTOR) if THOROUGH else (6, 1)
 ATTEMPTS = 400
 """How many draws may go by without a comparison before a row fails."""
 
@@ -90,6 +91,10 @@ def form_of(eqn):
     return str((eqn.primitive, eqn.params, operands))
 
 
+def compare_traces(rng, case, program, args, plain):
+    traced(case, program, args, plain)
+
+
 def compare_types(seen, rng, case, program, args, plain):
     """Lowering takes most of the time, so only a stack that binds something new is lowered."""
     ours = traced(case, program, args, plain)
@@ -109,10 +114,10 @@ def compare_values(rng, case, program, args, plain):
         raise Redraw("the result is all zeros")
 
 
-def compare_stacks(case, compare, count):
-    """Compares `count` stacks or more, until they include every transformation and every route."""
-    missing = set(TRANSFORMATIONS)
-    missing_routes = set(ROUTES_HERE) - {"xla"} if case.route else set()
+def compare_stacks(case, compare, count, complete=True):
+    """Compares `count` stacks. If `complete`, it goes on to every transformation and route."""
+    missing = set(TRANSFORMATIONS) if complete else set()
+    missing_routes = set(ROUTES_HERE) - {"xla"} if case.route and complete else set()
     compared, tries, redrawn = 0, 0, collections.Counter()
     for number in itertools.count():
         if compared >= count and not missing and not missing_routes:
@@ -144,12 +149,13 @@ def compare_stacks(case, compare, count):
             jax.clear_caches()
 
 
-@over(OPS)
+@over(DISTINCT)
 def test_types(case):
-    compare_stacks(case, functools.partial(compare_types, set()), BY_TYPE)
+    compare = functools.partial(compare_types, set()) if THOROUGH else compare_traces
+    compare_stacks(case, compare, BY_TYPE)
 
 
-@over(OPS)
+@over(DISTINCT)
 def test_types_of_each_derivative_mapped_over_each_operand(case):
     """Chance seldom draws a given pair, and it is where a result most easily loses an axis."""
     rng, seen = np.random.default_rng(SEED), set()
@@ -166,9 +172,9 @@ def test_types_of_each_derivative_mapped_over_each_operand(case):
             compare_types(seen, rng, case, program, args, plain)
 
 
-@over(OPS)
+@over(DISTINCT)
 def test_values(case):
-    compare_stacks(case, compare_values, BY_VALUE)
+    compare_stacks(case, compare_values, BY_VALUE, complete=THOROUGH)
 
 
 def test_a_row_that_cannot_be_compared_fails(monkeypatch):

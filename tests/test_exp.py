@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from cases import thorough
 from ulp import any_normal, assert_identical, assert_within, every_half, from_parts, wide
 
 
@@ -117,7 +118,9 @@ def assert_counted(y, x, count, dst=None):
     assert_identical(y[count:], (x if dst is None else dst).ravel()[count:])
 
 
-@pytest.mark.parametrize("shape", [(), (5,), (2, 3, 4), (3, 1, 2), (0,), (2, 0, 3)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(), (2, 3, 4), (2, 0, 3), *thorough((5,), (3, 1, 2), (0,))], ids=str
+)
 def test_every_count(exp, rng, shape):
     x, dst = (np.asarray(rng.normal(size=shape), np.float32) for _ in range(2))
     for count in range(x.size + 1):

@@ -20,6 +20,7 @@ from cases import (
     on_routes,
     over,
     problem,
+    thorough,
 )
 from processes import run_python
 
@@ -36,9 +37,6 @@ results = []
 for blob, calls in pickle.load(open("exported.pickle", "rb")):
     exported = jax.export.deserialize(blob)
     for cotangent, *args in calls:
-        if cotangent is None:
-            results.append(jax.tree.map(np.asarray, exported.call(*args)))
-            continue
         value, vjp = jax.vjp(exported.call, *args)
         gradients = [g for g in vjp(cotangent) if g.dtype != jax.dtypes.float0]
         results.append(jax.tree.map(np.asarray, (value, gradients)))
@@ -56,25 +54,22 @@ def symbolic_specs(case, args):
 
 
 def symbolic_job(case, rng):
-    """An exported op with its calls, and their answers. A call with no cotangent gives a value.
+    """An exported op with its calls, and their answers.
 
-    A sum is slow to lower with symbolic shapes, so a quick run lowers only one for a GPU.
+    A sum is slow to lower with symbolic shapes, so a quick run lowers those only for a CPU.
     """
-    calls, expected = map(list, zip(*(problem(case, rng, (rows, 2)) for rows in (1, 19))))
-    is_distinct = case in DISTINCT
-    for_cuda = case.name not in indexing.SUMS or case.primitives == (jaxops.gather_sum_p,)
-    platforms = PLATFORMS if THOROUGH else PLATFORMS[: 1 + (is_distinct and for_cuda)]
+    sizes = [*thorough(1), 19]
+    calls, expected = zip(*(problem(case, rng, (rows, 2)) for rows in sizes))
+    platforms = PLATFORMS if THOROUGH else PLATFORMS[: 1 + (case.name not in indexing.SUMS)]
     specs = symbolic_specs(case, calls[0][1:])
     exported = export.export(jax.jit(case), platforms=platforms)(*specs)
-    for k in [] if THOROUGH else [0] if is_distinct else [0, 1]:
-        calls[k], expected[k] = (None, *calls[k][1:]), expected[k][0]
-    return (bytes(exported.serialize(vjp_order=int(is_distinct))), calls), expected
+    return (bytes(exported.serialize(vjp_order=1)), calls), expected
 
 
 @pytest.mark.parametrize("first", range(PROCESSES))
 def test_symbolic_export_runs_without_jaxops(first, rng, tmp_path):
     """Several ops share each process, since starting one takes seconds."""
-    cases = OPS[first::PROCESSES]
+    cases = DISTINCT[first::PROCESSES]
     jobs, answers = zip(*(symbolic_job(case, rng) for case in cases))
     (tmp_path / "exported.pickle").write_bytes(pickle.dumps(jobs))
     run_python(RUN_EXPORTED, tmp_path, with_jaxops=False, **QUICK)
@@ -83,6 +78,14 @@ def test_symbolic_export_runs_without_jaxops(first, rng, tmp_path):
     for result, (name, expected) in zip(results, expectations, strict=True):
         print(name)  # pytest shows this if the comparison fails.
         assert_close(result, expected)
+
+
+@over(OPS)
+def test_symbolic_shapes_are_those_of_the_plain_line(case, rng):
+    args = case.operands(rng, (19, 2))
+    ours = jax.eval_shape(case, *symbolic_specs(case, args))
+    for symbolic, plain in zip(*map(jax.tree.leaves, (ours, jax.eval_shape(case.plain, *args)))):
+        assert [19 if export.is_symbolic_dim(n) else n for n in symbolic.shape] == [*plain.shape]
 
 
 @over(DISTINCT)
@@ -102,7 +105,7 @@ def test_a_long_sum_of_symbolic_length_does_not_drift():
     np.testing.assert_allclose(sums, [0, 10**4], rtol=1e-6)
 
 
-@pytest.mark.parametrize("mode", ["fill", "clip", "wrap"])
+@pytest.mark.parametrize("mode", ["fill", "wrap", *thorough("clip")])
 def test_gather_from_an_axis_of_symbolic_size(rng, mode):
     size, count = export.symbolic_shape("size, count")
     specs = jaxops.Shape((size, 2)).spec("f4"), jaxops.Shape((count,)).spec("i4")

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from cases import thorough
 from jaxops._kernels.gpu.threads.interpreter.machine import WAVE
 from jaxops._kernels.gpu.threads.launch import launch
 from jaxops._kernels.gpu.threads.program import LANES, WARP, Program
@@ -253,7 +254,7 @@ def on_pairs(functions, values):
     return zip(run(body, a, b, results=results, blocks=blocks), expected, strict=True)
 
 
-@pytest.mark.parametrize("dtype", ["i2", "i4", "u4", "i8", "u8"])
+@pytest.mark.parametrize("dtype", ["i4", "u8", *thorough("i2", "u4", "i8")])
 def test_integer_arithmetic(on_cpu, dtype):
     limits = np.iinfo(dtype)
     small = np.array([0, 1, 2, 7, 15, 16, 31, 32, 33, 63, 64, 300, -1, -2, -7, -32]).astype(dtype)
@@ -262,7 +263,7 @@ def test_integer_arithmetic(on_cpu, dtype):
         np.testing.assert_array_equal(actual, expected, f"result {number}")
 
 
-@pytest.mark.parametrize("dtype", ["f2", jnp.bfloat16, "f4", "f8"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, "f4", *thorough("f2", "f8")])
 def test_float_arithmetic(on_cpu, dtype):
     sizes = np.array([0, 0.001, 0.5, 1, 1.5, 2.5, 3.3, 250, 2.0**31, 2.0**63, 2.0**64, np.inf])
     with np.errstate(over="ignore"):

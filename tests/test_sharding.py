@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from cases import (
     assert_close,
     on_routes,
     over,
+    pairs_of,
     problem,
     thorough,
     value_and_vjp,
@@ -66,7 +68,7 @@ def check_whole_mesh(case, rng, mesh):
     return placed, gradients
 
 
-@over(on_routes("xla", "auto") if THOROUGH else OPS)
+@over(on_routes("xla", "auto") if THOROUGH else DISTINCT)
 def test_automatic_sharding(case, rng):
     check_whole_mesh(case, rng, cpu_mesh(AxisType.Auto))
 
@@ -117,7 +119,7 @@ def test_shard_map_of_a_reduction(case, rng):
     assert_close(jax.jit(mapped)(*place(mesh, args, [P("x")] * len(args))), expected)
 
 
-@over(list(filter(is_local, ON_A_MESH)))
+@over(list(filter(is_local, CASES if THOROUGH else DISTINCT + CPU_KERNEL_CASES)))
 def test_shard_map(case, rng):
     args, expected = problem(case, rng, SHAPE)
     mesh = cpu_mesh(AxisType.Auto)
@@ -169,7 +171,7 @@ def test_kernels_lower_for_each_shard_of_a_cuda_mesh(case, rng, manual):
     assert not float_scatter_adds(text)
 
 
-@over(DISTINCT_KERNEL_CASES)
+@over(DISTINCT_KERNEL_CASES if THOROUGH else DISTINCT_KERNEL_CASES[::3])
 @pytest.mark.parametrize("manual", [True, *thorough(False)])
 def test_a_mesh_of_one_default_device(case, rng, manual):
     args, expected = problem(case, rng, SHAPE)
@@ -204,10 +206,14 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
-@pytest.mark.parametrize("size, count", [(16, 128), (128, 16)])
-def test_gather_moves_no_more_data_than_take(rng, layout, size, count, kind):
+@pytest.mark.parametrize(
+    "layout, setting",
+    pairs_of(LAYOUTS, [*itertools.product([AxisType.Explicit, AxisType.Auto], [16, 128])], 3),
+    ids=str,
+)
+def test_gather_moves_no_more_data_than_take(rng, layout, setting):
+    layout, (kind, size) = LAYOUTS[layout], setting
+    count = 2048 // size
     x, ct = (rng.normal(size=(rows, 16)).astype("f4") for rows in (size, count))
     indices = rng.integers(-size, size + 4, count).astype("i4")
     padded, gradient = np.pad(x, [(0, 4), (0, 0)]), np.zeros((size + 4, 16))

@@ -1,7 +1,8 @@
 """Every op beside other ops, inside `accelerate`, on a mesh and under JAX's settings.
 
-On a CPU each op gets one small draw, which also lowers for CUDA. On a GPU it gets one for each
-route and size. JAXOPS_STACKS is a factor on the number of draws, and JAXOPS_SEED draws other ones.
+On a CPU each op gets one small draw, which also lowers for CUDA, and a quick run takes half of the
+primitives. On a GPU each op gets a draw for each route and size. JAXOPS_STACKS is a factor on the
+number of draws, and JAXOPS_SEED draws other ones.
 """
 
 import dataclasses
@@ -16,7 +17,16 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from cases import OPS, Vary, assert_close, draw, problem, value_and_vjp
+from cases import (
+    DISTINCT,
+    OPS,
+    THOROUGH,
+    Vary,
+    assert_close,
+    draw,
+    problem,
+    value_and_vjp,
+)
 from cases.indexing import ROWS_OF_X, SEGMENTS, apart, padded
 from cases.row import indices
 from compositions import (
@@ -76,7 +86,8 @@ WIDE = [
 
 def draws():
     """Where the route is None here, the test draws one."""
-    for case, size, number in itertools.product([*OPS, *WIDE], SIZES, range(FACTOR)):
+    cases = [*OPS, *WIDE] if THOROUGH else [*DISTINCT, *WIDE][SEED % 2 :: 2]
+    for case, size, number in itertools.product(cases, SIZES, range(FACTOR)):
         for route in ROUTES_HERE if ON_GPU and case.route else [None]:
             if size == SIZES[0] or route != "xla":
                 name = "-".join(str(x) for x in (case.name, route, size, number) if x is not None)
@@ -197,7 +208,7 @@ def test_a_setting_stays_off_until_the_last_thread_has_traced_its_route():
         assert jax.config.values[name] == "raise"
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", PRECISIONS if THOROUGH else ["bfloat16", "BF16_BF16_F32"])
 def test_phasor_sum_in_12_dimensions_under_a_matmul_precision(precision, rng):
     c, x, freq = draw(rng, 100), 10 * draw(rng, (100, 12)), 10 * draw(rng, (100, 12))
     with jax.default_matmul_precision(precision):

@@ -31,8 +31,9 @@ every_gpu = pytest.mark.parametrize("target", GPUS.values(), ids=GPUS)
 def test_value_and_gradient_on_each_gpu(case, rng):
     args, expected = problem(case, rng, (3, 7))
     programs = set()
-    # The tests of the indexing ops run their sums as on "cuda".
-    for name in GPUS if THOROUGH or case.name not in indexing.SUMS else ["cuda-without-x64"]:
+    # The tests of each family run it as on "cuda".
+    quick = ["cuda-without-x64", *["cuda-fast-float64"] * (case.name not in indexing.SUMS)]
+    for name in GPUS if THOROUGH else quick:
         target = GPUS[name]
         # Most ops trace to one program for all of these targets, which then runs only once.
         program = str(trace_on_target(target, value_and_vjp(case), *args).jaxpr)

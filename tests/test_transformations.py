@@ -15,6 +15,7 @@ from cases import (
     CASES,
     DERIVATIVE_KERNEL_CASES,
     DISTINCT,
+    DISTINCT_KERNEL_CASES,
     KERNELS,
     OPS,
     RULE_CASES,
@@ -37,6 +38,8 @@ from targets import jaxops_equations
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 every_case, every_rule, every_wrapper = map(over, (CASES, RULE_CASES, WRAPPER_CASES))
 SHAPE = (2, 3)
+AUTO_AND_GPU = CASES if THOROUGH else OPS + DISTINCT_KERNEL_CASES
+EVERY_KERNEL = on_routes(*KERNELS, ops=DISTINCT) + [case for case in DISTINCT if not case.route]
 
 
 def stacked(trees):
@@ -92,18 +95,23 @@ def check_along_a_direction(case, rng, shape):
     assert actual == pytest.approx(expected, abs=2e-5 * max(1, np.prod(shape)) ** 0.5)
 
 
+@over(AUTO_AND_GPU)
+def test_scalars(case, rng):
+    check_along_a_direction(case, rng, ())
+
+
 @every_case
-@pytest.mark.parametrize("shape", [(), (2, 0, 3), *thorough((0,))], ids=str)
-def test_scalar_and_empty_shapes(case, rng, shape):
+@pytest.mark.parametrize("shape", [(2, 0, 3), *thorough((0,))], ids=str)
+def test_empty_shapes(case, rng, shape):
     check_along_a_direction(case, rng, shape)
 
 
-@every_case
+@over(CASES if THOROUGH else EVERY_KERNEL)
 def test_a_long_odd_shape_gives_the_same_bits_on_each_run(case, rng):
     check_along_a_direction(case, rng, (4099,))
 
 
-@over(on_routes("xla", *KERNELS, ops=DISTINCT))
+@over(on_routes("xla", *KERNELS) if THOROUGH else DISTINCT + DERIVATIVE_KERNEL_CASES)
 def test_vmap_with_mixed_axes(case, rng):
     """The operands are square, so that a wrong axis would still fit."""
     problems = [problem(case, rng, (3,)) for _ in range(3)]
@@ -173,7 +181,7 @@ def test_derivative_in_one_operand_alone(case, rng):
 
 @every_rule
 def test_hessian(case, rng):
-    """Of a loss of two real parameters, forward over reverse and reverse over reverse."""
+    """Of a loss of two real parameters. Reverse over reverse takes every rule."""
     function, oracle, args = case.smooth(*case.operands(rng, SHAPE))
     first, second = draw_like(rng, args), draw_like(rng, args)
     weights = draw_like(rng, jax.eval_shape(function, *args))
@@ -191,13 +199,12 @@ def test_hessian(case, rng):
         for a in unit
     ]
     ours = functools.partial(loss, function)
-    hessians = jax.jit(lambda p: (jax.hessian(ours)(p), jax.jacrev(jax.grad(ours))(p)))(
-        jnp.zeros(2)
-    )
-    assert_close(hessians, [np.array(expected) / (4 * h * h)] * 2, 1e-5)
+    for outer in *thorough(jax.jacfwd), jax.jacrev:
+        hessian = jax.jit(outer(jax.grad(ours)))(jnp.zeros(2))
+        assert_close(hessian, np.array(expected) / (4 * h * h), 1e-5)
 
 
-@over([case for case in CASES if case.route not in KERNELS or case.float64_kernels])
+@over([case for case in AUTO_AND_GPU if case.route not in KERNELS or case.float64_kernels])
 def test_float64(case, rng):
     args, (value, gradients) = problem(case, rng, (2,))
     with jax.enable_x64(True):

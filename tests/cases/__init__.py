@@ -32,6 +32,17 @@ def thorough(*values):
     return list(values) if THOROUGH else []
 
 
+def pairs_of(first, second, share=2):
+    """Every pair. A quick run takes one in `share`, on diagonals that reach each of the values."""
+    assert share <= min(len(first), len(second))
+    return [
+        (a, b)
+        for i, a in enumerate(first)
+        for j, b in enumerate(second)
+        if THOROUGH or (i + j) % share == 0
+    ]
+
+
 def on_routes(*routes, ops=OPS):
     """Each op on each of these routes. An op with no kernels counts as on the XLA route."""
     return [

@@ -6,6 +6,7 @@ import pytest
 
 import jaxops
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 X, IDS, ONES = np.ones((3, 2), "f4"), np.int32([0, 1, 1]), np.ones(3, "f4")
 KEYS = jax.ShapeDtypeStruct((3, 2), jax.eval_shape(jax.random.key, 0).dtype)
 SEGMENT_OPS = [f"segment_{name}" for name in ("sum", "mean", "max", "min", "softmax")]

@@ -15,7 +15,7 @@ from jax.experimental import serialize_executable
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 import jaxops
-from cases import THOROUGH, assert_close, expected_gradient, thorough
+from cases import assert_close, expected_gradient, pairs_of, thorough
 from jaxops._core import lowering
 from jaxops._core.primitive import of_operands
 from jaxops._core.target import Target, sharing_devices
@@ -147,16 +147,6 @@ LAYOUTS = {
 }
 
 
-def pairs(first, second, share):
-    """Every pair of names. A quick run takes one in `share`, on diagonals that reach each name."""
-    return [
-        (a, b)
-        for i, a in enumerate(first)
-        for j, b in enumerate(second)
-        if THOROUGH or (i + j) % share == 0
-    ]
-
-
 def specs(op, layout):
     return [layout[{"t": 0, "r": 2}.get(kind, 1)] for kind in op.kinds]
 
@@ -217,7 +207,7 @@ def run_and_check(name, mesh, layout, size=16, count=32, wrap=lambda f: f, **opt
     return program, args
 
 
-@pytest.mark.parametrize("name, layout", pairs(OPS, LAYOUTS, 2))
+@pytest.mark.parametrize("name, layout", pairs_of(OPS, LAYOUTS, 3))
 def test_no_more_data_moves_than_for_the_plain_line(name, layout):
     op, mesh, layout = OPS[name], cpu_mesh(AUTO), LAYOUTS[layout]
     # With a sharded table and few messages, the plain line gains by storing and sending their rows.
@@ -233,7 +223,7 @@ def test_no_more_data_moves_than_for_the_plain_line(name, layout):
 
 
 @pytest.mark.parametrize(
-    "name, layout", pairs(OPS, ["rows-and-indices", "fully-sharded-rows", "tensor-parallel"], 2)
+    "name, layout", pairs_of(OPS, ["rows-and-indices", "fully-sharded-rows", "tensor-parallel"])
 )
 def test_explicit_axes(name, layout):
     out_sharding = specs(OPS[name], LAYOUTS[layout])[-1]
@@ -330,7 +320,7 @@ def test_a_shard_runs_the_kernel_where_one_device_would(pretend, ran, determinis
 
 
 @pytest.mark.parametrize(
-    "name, setting", pairs(["gather", "segment_softmax", "messages"], SETTINGS, 2)
+    "name, setting", pairs_of(["gather", "segment_softmax", "messages"], SETTINGS)
 )
 def test_an_export_for_cuda_keeps_a_fixed_order(name, setting):
     op, (kinds, wrap) = OPS[name], SETTINGS[setting]
@@ -368,7 +358,7 @@ def test_an_export_runs_on_a_mesh():
 
 @pytest.mark.parametrize(
     "name, layout",
-    pairs(["gather", "messages", "largest-messages"], ["data-parallel", "tensor-parallel"], 2),
+    pairs_of(["gather", "messages", "largest-messages"], ["data-parallel", "tensor-parallel"]),
 )
 def test_the_routes_of_a_tpu_gather_nothing(name, layout, pretend, ran):
     pretend(Target("tpu"))

@@ -80,8 +80,8 @@ def test_scatter_add_to_a_donated_table_costs_what_its_indices_cost(dtype, width
     itertools.product(WAYS, FORMS)
     if THOROUGH
     else [
-        *itertools.product(["xla"], FORMS),
-        ("cuda", "bags"),
+        ("xla", "bags"),
+        ("xla", "quantized"),
         ("cuda", "max"),
         ("tpu", "segments"),
     ],

@@ -240,7 +240,7 @@ def quantized(rng, kind):
 def test_gather_keeps_every_kind_of_parameter_and_fills_with_zero(kind, rng):
     q, real = quantized(rng, kind)
     indices = np.int32([[1, 0], [9, 1]])
-    for axis in 0, 2:
+    for axis in (0, 2) if THOROUGH or "columns" in kind else (0,):
         rows = gather(q, indices, axis)
         expected = rows_at(np.moveaxis(real, axis, 0), indices)
         assert_rounded_once(rows.dequantize(), np.moveaxis(expected, (0, 1), (axis, axis + 1)))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax.experimental import jet
 
+from cases import THOROUGH
 from jaxops import Split, StatusCode, phasor, plan, split, validate
 from jaxops._core.target import Target
 from targets import on_target
@@ -172,8 +173,13 @@ def test_derivatives_at_a_large_phase():
 
 
 def with_constants(function, *operands):
-    """The results of a jitted function, with each subset of its operands as constants."""
+    """The results of a jitted function, with each subset of its operands as constants.
+
+    Of three operands, a quick run makes an even number constant. That has every form of each pair.
+    """
     for constant in itertools.product([False, True], repeat=len(operands)):
+        if len(operands) > 2 and sum(constant) % 2 and not THOROUGH:
+            continue
 
         def call(*traced, constant=constant):
             return function(*(x if c else t for x, t, c in zip(operands, traced, constant)))

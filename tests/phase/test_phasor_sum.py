@@ -12,7 +12,7 @@ from jax import P, export
 from jax.sharding import AxisType
 
 import jaxops
-from cases import assert_close, draw, widen
+from cases import THOROUGH, assert_close, draw, pairs_of, thorough, widen
 from jaxops import phasor_sum, split
 from jaxops._ops.phase import phasor_sum_routes as routes
 from meshes import collectives, cpu_mesh, place
@@ -30,7 +30,7 @@ XLA_AND_CPU = ["xla"] if ON_GPU else ["xla", "llvm"]
 spec = jax.ShapeDtypeStruct
 
 
-@pytest.fixture(params=WAYS)
+@pytest.fixture(params=[name for name in WAYS if THOROUGH or name != "xla-of-a-gpu"])
 def way(request, monkeypatch):
     """``way(function)`` runs ``function(op, *arrays)``, with phasor_sum on one route as `op`."""
     monkeypatch.setattr(routes, "_FEW_TERMS_ON_CUDA", routes._FEW_TERMS)  # Small sums use float64.
@@ -75,10 +75,12 @@ def distance(actual, expected):
 @pytest.mark.parametrize(
     "way, dimensions",
     [
-        *itertools.product(["xla", "pallas"], [1, 2, 3, 4]),
+        ("xla", 2),
+        *itertools.product(["xla"], thorough(1, 3, 4)),
+        *itertools.product(["pallas"], [1, 4, *thorough(2, 3)]),
         *itertools.product(XLA_AND_CPU[1:], [1, 3]),
         ("xla-of-a-gpu", 3),
-        ("xla-in-integers", 4),
+        *thorough(("xla-in-integers", 4)),
     ],
     indirect=["way"],
 )
@@ -111,7 +113,12 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("forms", [("float32", "float32"), ("split", "split"), ("int32", "split")])
+@pytest.mark.parametrize(
+    "way, forms",
+    pairs_of(WAYS, [("split", "split"), ("float32", "float32"), ("int32", "split")]),
+    indirect=["way"],
+    ids=str,
+)
 def test_each_phase_is_within_2e_6_however_large(rng, way, forms):
     """The sizes lie on both sides of the switch from float64 to integers. One term is live."""
     function, c = way(), np.eye(1, 64, dtype="f4")[0]
@@ -160,10 +167,20 @@ def test_many_dimensions(rng, op, dimensions):
         assert distance(function(c, x, freq), widen(c) @ waves(x, freq)) < 1e-6
 
 
+ODD_SIZES = [(19, 530, 301), (3, 1, 4100), (1, 70001, 1)]
+
+
 @pytest.mark.parametrize(
-    "channels, points, frequencies", [(3, 1, 4100), (1, 70001, 1), (19, 530, 301)], ids=str
+    "way, sizes",
+    [
+        *pairs_of([name for name in WAYS if "xla" in name], ODD_SIZES, 3),
+        *itertools.product([name for name in WAYS if "xla" not in name], ODD_SIZES),
+    ],
+    indirect=["way"],
+    ids=str,
 )
-def test_sizes_that_fill_no_tile(rng, way, small_tiles, channels, points, frequencies):
+def test_sizes_that_fill_no_tile(rng, way, small_tiles, sizes):
+    channels, points, frequencies = sizes
     c, x, freq = draw(rng, (channels, points), "c8"), draw(rng, points), draw(rng, frequencies)
     assert distance(way()(c, x, freq), widen(c) @ waves(x, freq)) < 2e-6
 
@@ -243,11 +260,13 @@ def one_frequency_at_a_time(op, c, x, freq):
     return jax.grad(squared_norm(mapped), (0, 1, 2))(c, x, freq)
 
 
-@pytest.mark.parametrize("function", [hessian_product, one_frequency_at_a_time])
-@pytest.mark.parametrize("implementation", ["xla", "pallas" if ON_GPU else "llvm"])
+@pytest.mark.parametrize(
+    "function, implementation",
+    pairs_of([one_frequency_at_a_time, hessian_product], ["xla", "pallas" if ON_GPU else "llvm"]),
+)
 def test_memory_is_linear_in_the_points_and_frequencies(function, implementation):
     op = functools.partial(phasor_sum, implementation=implementation)
-    for size in 2**16, 10 * 2**16:
+    for size in 2**16, *thorough(10 * 2**16):
         specs = spec((size,), "c8"), spec((size, 3), "f4"), spec((size, 3), "f4")
         memory = jax.jit(functools.partial(function, op)).lower(*specs).compile().memory_analysis()
         # The matrix would take 512 KiB or more for each point.
@@ -264,8 +283,14 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
+@pytest.mark.parametrize(
+    "layout, kind",
+    [
+        *itertools.product(LAYOUTS, [AxisType.Explicit]),
+        *itertools.product(LAYOUTS if THOROUGH else ["both"], [AxisType.Auto]),
+    ],
+    ids=str,
+)
 def test_on_a_mesh(rng, layout, kind):
     args, mesh = (draw(rng, (4, 24), "c8"), draw(rng, (24, 2)), draw(rng, (16, 2))), cpu_mesh(kind)
     c, x, freq = map(widen, args)
@@ -281,7 +306,7 @@ def test_on_a_mesh(rng, layout, kind):
     assert moved == traffic.get(layout, moved)
 
 
-@pytest.mark.parametrize("layout", [P(), P("x"), P(None, "y"), P("x", "y")], ids=str)
+@pytest.mark.parametrize("layout", [P(), P("x", "y"), *thorough(P("x"), P(None, "y"))], ids=str)
 def test_vmap_over_split_or_sharded_frequencies_stores_no_matrix(rng, layout):
     """The low leaf of a float32's `split` is a constant, which `vmap` does not map."""
 

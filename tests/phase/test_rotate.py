@@ -10,7 +10,7 @@ from jax import P, export
 from jax.sharding import AxisType
 
 import jaxops
-from cases import assert_close, draw, widen
+from cases import assert_close, draw, thorough, widen
 from cases.rotations import by_matrices
 from jaxops._core.target import Target
 from meshes import cpu_mesh, place
@@ -52,7 +52,7 @@ def assert_rounded_once(actual, exact):
     "target", [Target("cpu"), GPUS["cuda"], Target("tpu")], ids=lambda target: target.platform
 )
 def test_each_dtype_on_whole_heads_and_parts(pairs, target, rng):
-    forms = [("f4", 6), ("f4", 9), (jnp.bfloat16, 6), (jnp.bfloat16, 7), ("f2", 10)]
+    forms = [("f4", 9), (jnp.bfloat16, 6), *thorough(("f4", 6), (jnp.bfloat16, 7)), ("f2", 10)]
     problems = [
         (draw(rng, (2, 5, 4, n), dtype), draw(rng, (5, 1, 3), "c8"), draw(rng, (2, 5, 4, n), dtype))
         for dtype, n in forms

@@ -12,6 +12,7 @@ import pytest
 from jax import P, export
 from jax.sharding import AxisType
 
+from cases import pairs_of, thorough
 from jaxops import Split, phasor, split
 from jaxops._core.settings import tracing_settings
 from jaxops._core.target import Target
@@ -216,9 +217,10 @@ def test_sums_along_any_axis_with_special_values(target, rng):
             np.testing.assert_allclose(value(result), expected, rtol=LIMIT, strict=True)
 
 
-@every_sum
-@pytest.mark.parametrize("shape", [(2, 2**18), (70, 301), (2**12, 5)])
-def test_running_sums_in_both_directions(target, shape, rng):
+@pytest.mark.parametrize(
+    "name, shape", pairs_of(SUMS, [(70, 301), (2**12, 5), (2, 2**18)], 3), ids=str
+)
+def test_running_sums_in_both_directions(name, shape, rng):
     """The transpose runs backward. A NaN reaches only the sums that include it."""
     x = rng.integers(-9, 10, shape).astype("f4")
     x[1, shape[1] // 2] = np.nan
@@ -228,7 +230,7 @@ def test_running_sums_in_both_directions(target, shape, rng):
         return forward, *transpose(x), *jax.linear_transpose(transpose, x)((x,))
 
     forward, backward = wide(x).cumsum(1), wide(x)[:, ::-1].cumsum(1)[:, ::-1]
-    np.testing.assert_array_equal(run(target, sums, x), [forward, backward, forward])
+    np.testing.assert_array_equal(run(SUMS[name], sums, x), [forward, backward, forward])
 
 
 def test_short_running_sums_leave_no_large_constant_to_fold():
@@ -259,7 +261,7 @@ def test_sums_of_symbolic_length(rng):
         assert worst(Split(*leaves[2:]), expected[-1]) <= LIMIT
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
+@pytest.mark.parametrize("kind", [AxisType.Explicit, *thorough(AxisType.Auto)], ids=str)
 def test_sums_on_a_mesh(kind, rng):
     mesh, terms = cpu_mesh(kind), rng.uniform(1, 2, (8, 4096)).astype("f4")
 
@@ -341,8 +343,11 @@ def in_chunks(f):
 
 @pytest.mark.parametrize(
     ("target", "tone", "slope_limit"),
-    [(None, whole, 2e-7), (TARGETS["pairs"], whole, 2e-7), (None, in_chunks, 1e-5)],
-    ids=["here", "pairs", "chunks"],
+    [
+        pytest.param(None, whole, 2e-7, id="here"),
+        *thorough(pytest.param(TARGETS["pairs"], whole, 2e-7, id="pairs")),
+        pytest.param(None, in_chunks, 1e-5, id="chunks"),
+    ],
 )
 def test_the_32nd_harmonic_of_a_gliding_tone(target, tone, slope_limit, rng):
     """It lasts a minute. float64 holds the sums exactly."""
@@ -432,8 +437,10 @@ def nearest(x, dtype):
     return np.copysign(values[above - ((lead > 0) | (lead == 0) & (above % 2 == 1))], x)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
-@pytest.mark.parametrize("fast_math", [False, True])
+@pytest.mark.parametrize(
+    "dtype, fast_math",
+    pairs_of(["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"], [False, True]),
+)
 def test_astype_rounds_once(dtype, fast_math, rng):
     """The numbers are ties in the dtype, or so near one that their `high` is the tie."""
     grid = nearest(numbers(rng, rng.integers(-5, 6, 500)), dtype)

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from cases import THOROUGH
 from jaxops import Split, split
 
 COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
+COMPARISONS += (lambda a, b: b > a,)
 LARGEST = float(np.finfo("f4").max)
 LEAVES = [0, -0.0, 1, -1, 1 + 2**-23, 2**-24, -(2**-24), 2**-60, 2**31, 1e-45, -3e-39, LARGEST]
 LEAVES += [-LARGEST, np.inf, -np.inf, np.nan]
@@ -30,13 +32,13 @@ def exact(*terms):
     return list(itertools.starmap(total, zip(*lists)))
 
 
-def assert_compares(pair, others, numbers, wrap):
+def assert_compares(pair, others, numbers, wrap, comparisons=COMPARISONS):
     """Each element of `pair` against each of `others`, whose exact values are `numbers`."""
     own = exact(pair.high, pair.low)
-    expected = np.array([[[f(a, b) for b in numbers] for a in own] for f in COMPARISONS])
+    expected = [[[f(a, b) for b in numbers] for a in own] for f in comparisons]
     column = Split(pair.high[:, None], pair.low[:, None])
-    results = wrap(lambda a, b: [*(f(a, b) for f in COMPARISONS), b > a])(column, others)
-    np.testing.assert_array_equal(np.array(results), expected[[*range(6), 2]], strict=True)
+    results = wrap(lambda a, b: [f(a, b) for f in comparisons])(column, others)
+    np.testing.assert_array_equal(np.array(results), np.array(expected), strict=True)
 
 
 @pytest.mark.parametrize("fast_math", [False, True])
@@ -73,10 +75,13 @@ def near_pairs():
 )
 def test_an_array_on_the_host_or_traced(others):
     numbers = exact(others.astype("f8") if others.dtype == jnp.bfloat16 else others)
-    assert_compares(PAIRS, others, numbers, lambda f: lambda a, b: jax.jit(lambda a: f(a, b))(a))
+    some = COMPARISONS if THOROUGH else (operator.eq, COMPARISONS[-1])  # They fix the order.
+    assert_compares(
+        PAIRS, others, numbers, lambda f: lambda a, b: jax.jit(lambda a: f(a, b))(a), some
+    )
     if others.dtype.itemsize == 8:
         with jax.enable_x64(True):
-            assert_compares(PAIRS, others, numbers, jax.jit)
+            assert_compares(PAIRS, others, numbers, jax.jit, some)
 
 
 def test_random_numbers_that_differ_only_in_their_last_bits(rng):

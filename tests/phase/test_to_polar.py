@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from jax.experimental import jet
 
+from cases import thorough
 from jaxops import abs2, to_polar
 from ulp import any_normal, assert_identical, assert_within, from_parts, ulps, wide
 
@@ -114,7 +115,7 @@ def test_first_and_second_derivatives_at_zero_and_at_extreme_magnitudes(part, rn
         np.testing.assert_allclose(relative, exact[..., fits], rtol=0, atol=2e-6)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, *thorough(np.float64)])
 def test_derivatives_at_infinity_are_their_limits(dtype):
     def function(p):
         return jnp.stack(to_polar(jax.lax.complex(p[0], p[1])))
