@@ -56,7 +56,8 @@ X = np.array([[1, 2, 3], [4, 5, 6]], "f4")
     ids=["broadcastable", "transposed", "scalar", "dtype", "count"],
 )
 def test_a_lowering_of_another_type_raises(define, wrong, route):
-    double = define(lambda target, x: wrong(x), gpu=kernel(lambda target, x: wrong(x)))
+    faulty = kernel(lambda target, x: wrong(x))
+    double = define(faulty.run, gpu=faulty, cpu=faulty)
     with pytest.raises(TypeError, match=r"twice: a route gave .* where the primitive's type is"):
         jax.jit(functools.partial(double.bind, implementation=route))(X)
 
