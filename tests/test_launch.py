@@ -34,3 +34,16 @@ def test_barriers_keep_slices_from_every_kernel():
         before = {operand.owner.name for operand in call.operands}
         after = {use.owner.name for result in call.results for use in result.uses}
         assert before == after == {"stablehlo.optimization_barrier"}
+
+
+def test_equal_kernels_have_one_text_so_that_xla_can_merge_their_launches():
+    def sums(narrow, wide, ids):
+        return [jaxops.segment_sum(x, ids, 50, implementation="pallas") for x in (narrow, wide)]
+
+    traced = jax.jit(sums).trace(jnp.ones((100, 64)), jnp.ones((100, 128)), jnp.arange(100))
+    module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
+    calls = [op for op in operations(module.operation) if op.name == "stablehlo.custom_call"]
+    texts = [str(call.attributes["mhlo.backend_config"]) for call in calls]
+    sorts = [text for text in texts if "sort_tiles" in text]
+    assert len(set(sorts)) == 1
+    assert len(set(texts)) > len(texts) // 2

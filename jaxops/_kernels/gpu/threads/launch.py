@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import Literal, Primitive
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.sharding import AbstractDevice, AbstractMesh
@@ -31,14 +31,57 @@ _OLDEST_GPU = AbstractMesh(
     (), (), abstract_device=_Gpu("oldest GPU", None, "gpu", str(LOWEST_CAPABILITY))
 )
 
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    """A program that equals any other with the same code.
+
+    Mosaic numbers the kernels that it lowers, so XLA never finds two of them equal. But JAX lowers
+    equal equations only once. XLA can then merge two launches of one sort on the same keys.
+    """
+
+    code: Hashable
+    program: Program = dataclasses.field(compare=False)
+
+
+def _code_of(closed: Any) -> tuple:
+    """The equations of a closed jaxpr on scalars, with numbers in place of its variables."""
+    jaxpr = closed.jaxpr
+    names = {var: k for k, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+
+    def atoms(xs: Sequence[Any]) -> tuple:
+        return tuple((x.aval, repr(x.val) if isinstance(x, Literal) else names[x]) for x in xs)
+
+    def param(x: Any) -> Hashable:
+        if isinstance(x, tuple):
+            return tuple(map(param, x))
+        return _code_of(x) if hasattr(x, "consts") else x
+
+    steps = []
+    for eqn in jaxpr.eqns:
+        steps.append((eqn.primitive, atoms(eqn.invars), param(tuple(eqn.params.items()))))
+        for var in eqn.outvars:
+            names[var] = len(names)
+    return repr(closed.consts), tuple(steps), atoms(jaxpr.outvars)
+
+
 # The lowering rules import Pallas, which takes longer than the rest of jaxops together.
 
 
 def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, program: Program) -> Any:
+    from jaxops._kernels.gpu.threads.interpreter import tracing
+
+    fields = repr({name: x for name, x in vars(program).items() if name != "body"})
+    kernel = _Kernel((fields, _code_of(tracing.trace(program, ctx.avals_in))), program)
+    return mlir.lower_fun(functools.partial(_kernel_p.bind, kernel=kernel))(ctx, *args)
+
+
+def _lower_kernel(ctx: mlir.LoweringRuleContext, *args: Any, kernel: _Kernel) -> Any:
     from jax.experimental import pallas as pl
 
     from jaxops._kernels.gpu.threads import mosaic
 
+    program = kernel.program
     # XLA has no free view of a complex array as floats, and Pallas no complex refs. But a kernel
     # gets only pointers. So it is traced at the types of its views, and its custom call is given
     # the true ones.
@@ -66,11 +109,15 @@ def _interpret(*operands: Array, program: Program) -> list[Array]:
     return interpreter.run(program, *operands)
 
 
-_launch_p = Primitive("launch")
-_launch_p.multiple_results = True
-_launch_p.def_abstract_eval(
-    lambda *_, program: [ShapedArray((x.size,), x.dtype) for x in program.results]
-)
+def _flat_results(program: Program) -> list[ShapedArray]:
+    return [ShapedArray((x.size,), x.dtype) for x in program.results]
+
+
+_launch_p, _kernel_p = Primitive("launch"), Primitive("gpu_kernel")
+_launch_p.multiple_results = _kernel_p.multiple_results = True
+_launch_p.def_abstract_eval(lambda *_, program: _flat_results(program))
+_kernel_p.def_abstract_eval(lambda *_, kernel: _flat_results(kernel.program))
+mlir.register_lowering(_kernel_p, _lower_kernel, "cuda")
 mlir.register_lowering(_launch_p, _lower_for_cuda, "cuda")
 mlir.register_lowering(_launch_p, mlir.lower_fun(_interpret), "cpu")
 
