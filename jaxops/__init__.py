@@ -7,6 +7,10 @@ from jaxops._accelerate.api import accelerate, explain
 from jaxops._accelerate.report import Site, Sites
 from jaxops._core.shape import FeatureShape, Shape
 from jaxops._ops.exp import exp, exp_p
+from jaxops._ops.grid.interpolate import interpolate, spread
+from jaxops._ops.grid.nufft import nufft1, nufft2
+from jaxops._ops.grid.nufft_primitives import nufft1_p, nufft2_p
+from jaxops._ops.grid.primitives import interpolate_p, spread_p
 from jaxops._ops.indexing.gather import gather, take_along_axis
 from jaxops._ops.indexing.gather_reduce import gather_reduce
 from jaxops._ops.indexing.primitives.edges import gather_dot_p, gather_max_p, gather_sum_p
@@ -51,8 +55,14 @@ __all__ = [
     "gather_p",
     "gather_reduce",
     "gather_sum_p",
+    "interpolate",
+    "interpolate_p",
     "neg",
     "neg_p",
+    "nufft1",
+    "nufft1_p",
+    "nufft2",
+    "nufft2_p",
     "phasor",
     "phasor_p",
     "phasor_sum",
@@ -71,6 +81,8 @@ __all__ = [
     "segment_softmax",
     "segment_sum",
     "split",
+    "spread",
+    "spread_p",
     "take_along_axis",
     "to_polar",
     "to_polar_p",

@@ -13,6 +13,7 @@ SECTIONS = {
     "Phases": "polar phasor phasor_sum rotate split Split to_polar abs2",
     "Sums over indices": "gather take_along_axis scatter_add segment_sum segment_mean segment_max "
     "segment_min segment_softmax gather_reduce Quantized",
+    "Grids and non-uniform FFTs": "interpolate spread nufft1 nufft2",
     "Code that was not written for jaxops": "accelerate explain Sites Site",
     "Other vendor operators": "exp neg Shape FeatureShape",
     "Checking and planning a call": "validate Status StatusCode plan Plan",

@@ -38,7 +38,10 @@ def axes_in(layout: Iterable[tuple[Any, ...]]) -> list[Any]:
 
 
 class Partition:
-    """The mesh axes of each label. Where arrays disagree, the earlier one keeps its sharding."""
+    """The mesh axes of each label. Where arrays disagree, the earlier one keeps its sharding.
+
+    A dimension with the label None is never split.
+    """
 
     def __init__(self, arrays: Sequence[Labelled]) -> None:
         meshes = [aval.sharding.mesh for aval, _ in arrays]
@@ -48,7 +51,7 @@ class Partition:
             for label, axes, size in zip(labels, layout_of(aval), aval.shape):
                 own, taken = self.axes.get(label, ()), axes_in(self.axes.values())
                 free = tuple(axis for axis in axes if axis not in taken)
-                if free and size != 1 and axes[: len(own)] == own:
+                if free and size != 1 and label is not None and axes[: len(own)] == own:
                     self.axes[label] = own + free
 
     def devices(self, axes: Iterable[Any]) -> int:

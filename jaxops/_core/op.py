@@ -84,6 +84,7 @@ class Op:
         first_phase: takes the op's arguments, and returns its `Call`.
         operands: the names of the arguments that a plan takes on each call.
         remembered: those operands that keep their planned value unless they are given again.
+        is_variadic: whether the last operand is any number of arrays, as ``*points`` is.
         conform: ``conform(arguments, operands, planned)`` brings the operands of a `Call` to the
             planned types, for an op whose first phase has several forms for one argument.
     """
@@ -91,6 +92,7 @@ class Op:
     first_phase: Callable[..., Call]
     operands: tuple[str, ...]
     remembered: tuple[str, ...] = ()
+    is_variadic: bool = False
     conform: Callable[[Mapping[str, Any], tuple, tuple], tuple] = _as_given
 
     @property

@@ -24,7 +24,10 @@ from jaxops._core.meshes import marker, on_one_mesh, with_manual_axes
 from jaxops._core.target import sharing_devices
 
 Labels = Sequence[Sequence[Hashable]]
-"""A label for each dimension of each operand and result. Those that correspond have the same."""
+"""A label for each dimension of each operand and result. Those that correspond have the same.
+
+One that corresponds to no other may have None.
+"""
 
 
 class Shards(NamedTuple):
@@ -81,7 +84,7 @@ def _factors(labels: Labels, avals: Sequence[ShapedArray]) -> list[list[str]]:
     names: dict[Hashable, str] = {}
     return [
         [
-            names.setdefault(object() if size == 1 else label, f"f{len(names)}")
+            names.setdefault(object() if size == 1 or label is None else label, f"f{len(names)}")
             for label, size in zip(own, aval.shape)
         ]
         for own, aval in zip(labels, avals)

@@ -1,10 +1,12 @@
 """The one place that turns an op's rules into a registered primitive."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NotRequired, TypedDict
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import jet
 from jax.extend.core import Primitive
@@ -119,3 +121,27 @@ def of_operands(function: Rule, operands: Sequence[Any], chosen: Sequence[int]) 
         return function(*(given.get(i, x) for i, x in enumerate(operands)))
 
     return partial
+
+
+def taylor_by_jvps(primitive: Primitive, primals: Any, series: Any, **params: Any) -> tuple:
+    """A rule for `jet`: the derivatives along the curve that the series describe."""
+
+    def along_curve(t: jax.Array) -> Any:
+        moved = [
+            x + sum(t.astype(x.dtype) ** k * term for k, term in enumerate(terms, 1))
+            if jnp.issubdtype(x.dtype, jnp.inexact)
+            else x
+            for x, terms in zip(map(jnp.asarray, primals), series)
+        ]
+        return bind(primitive, *moved, **params)
+
+    def derivative(function: Rule) -> Rule:
+        return lambda t: jax.jvp(function, (t,), (jnp.ones_like(t),))[1]
+
+    function: Rule = along_curve
+    terms = []
+    for k in range(1, len(series[0]) + 1):
+        function = derivative(function)
+        terms.append(jax.tree.map(lambda x, k=k: x / math.factorial(k), function(jnp.zeros(()))))
+    value = primitive.bind(*primals, **params)
+    return value, list(map(list, zip(*terms))) if primitive.multiple_results else terms

@@ -7,15 +7,18 @@ from fractions import Fraction
 from jax import Array
 
 
-def _odd_series(n: int, sign: int) -> Fraction:
-    """``atan(1/n)`` for ``sign=-1`` and ``atanh(1/n)`` for ``sign=1``, to about 290 bits."""
-    one = 1 << 300
-    return Fraction(
-        sum(sign**k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(100)), one
-    )
+def _odd_series(n: int, sign: int, bits: int = 300) -> Fraction:
+    """``atan(1/n)`` for ``sign=-1`` and ``atanh(1/n)`` for ``sign=1``, to all but 10 of `bits`."""
+    one, terms = 1 << bits, range(bits // 3)
+    return Fraction(sum(sign**k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in terms), one)
 
 
-PI = 16 * _odd_series(5, -1) - 4 * _odd_series(239, -1)
+def pi(bits: int = 300) -> Fraction:
+    """π, to all but 15 of these many bits."""
+    return 16 * _odd_series(5, -1, bits) - 4 * _odd_series(239, -1, bits)
+
+
+PI = pi()
 LN2 = 2 * _odd_series(3, 1)
 
 

@@ -66,13 +66,24 @@ def _evaluate(
     return turn(sin.astype(np.float32), cos.astype(np.float32), quadrant, bits(x))
 
 
+def _products(x: Array) -> list[Array]:
+    """An angle times each of the pieces of 1/2π for its range."""
+    middle, top = (abs(x) >= 2.0**exponent for exponent in _RANGES[1:])
+    pieces = (jnp.where(top, c, jnp.where(middle, b, a)) for a, b, c in _PIECES)
+    return [x.astype(np.float64) * piece for piece in pieces]
+
+
+def turns_of(x: Array, pin: Pin) -> Array:
+    """A float32 angle in turns, less some whole ones, as a float64 that is right to 2**-52."""
+    first, second, third = _products(x)
+    first = pin(first - lax.round(first, lax.RoundingMethod.TO_NEAREST_EVEN))
+    second = pin(second - lax.round(second, lax.RoundingMethod.TO_NEAREST_EVEN))
+    return pin(first + second) + third
+
+
 def of_any(x: Array, pin: Pin = pinned) -> tuple[Array, Array]:
     """sin and cos of any float32. 64-bit types must be enabled."""
-    middle, top = (abs(x) >= 2.0**exponent for exponent in _RANGES[1:])
-    first, second, third = (
-        abs(x).astype(np.float64) * jnp.where(top, c, jnp.where(middle, b, a))
-        for a, b, c in _PIECES
-    )
+    first, second, third = _products(abs(x))
     first = pin(first - lax.round(first, lax.RoundingMethod.TO_NEAREST_EVEN))
     rounded = pin(pin(first + second) + _QUARTERS)
     # In this order, XLA does not cancel the constant against itself.

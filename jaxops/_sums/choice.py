@@ -420,11 +420,4 @@ def _on_cpu(problem: Problem) -> Method:
 def _sort_on_cpu(problem: Problem, skipped: int = 0) -> Sort:
     """A pass takes some 3 ns for each edge, and threads that share it wait for each other twice."""
     batch, _, size, count, _ = problem.extents
-    edges, bits = batch * count, (-(-batch * size >> skipped)).bit_length()
-    # Threads would need a second pass for many bits.
-    if edges <= 2**17 and 9 < bits <= min(16, edges.bit_length() + 1):
-        return Sort(1, bits, skipped)
-    # Edges that are in order are only looked at, which is too quick to be worth many threads.
-    chunks = min(math.ceil(edges / (2**17 if problem.grouped else 2**14)), 64)
-    # Threads would share cache lines if a chunk had few edges for each digit.
-    return Sort(chunks, min(11, max(8, (edges // chunks).bit_length() - 6)), skipped)
+    return Sort.of(batch * count, batch * size, skipped, problem.grouped)

@@ -10,13 +10,17 @@ import jax
 import numpy as np
 import pytest
 
-from cases import elementwise, fourier_sums, indexing, rotations, splits
+from cases import elementwise, fourier_sums, grids, indexing, rotations, splits
 from cases.row import Case as Case
 from cases.row import Vary as Vary
 from cases.row import draw as draw
 from cases.row import draw_like, widen
 
-OPS = [*elementwise.ROWS, *rotations.ROWS, *splits.ROWS, *fourier_sums.ROWS, *indexing.ROWS]
+OPS = [
+    row
+    for family in (elementwise, rotations, splits, fourier_sums, indexing, grids)
+    for row in family.ROWS
+]
 
 ON_CPU = jax.default_backend() == "cpu"
 THOROUGH = not ON_CPU or "JAXOPS_STACKS" in os.environ

@@ -123,6 +123,18 @@ class Sort:
     bits: int
     skipped: int = 0
 
+    @classmethod
+    def of(cls, entries: int, size: int, skipped: int = 0, in_order: bool = False) -> "Sort":
+        """The quickest sort of rows below `size`. `in_order` says that they probably are."""
+        bits = (-(-size >> skipped)).bit_length()
+        # Threads would need a second pass for many bits.
+        if entries <= 2**17 and 9 < bits <= min(16, entries.bit_length() + 1):
+            return cls(1, bits, skipped)
+        # Entries that are in order are only looked at, which is too quick to be worth many threads.
+        chunks = min(math.ceil(entries / (2**17 if in_order else 2**14)), 64)
+        # Threads would share cache lines if a chunk had few entries for each digit.
+        return cls(chunks, min(11, max(8, (entries // chunks).bit_length() - 6)), skipped)
+
     def __call__(self, target: Target, rows: Array, resolve: Resolver) -> Order:
         # Dropped entries must come after the last bucket, so they count as a row beyond it.
         bits = (-(-resolve.size >> self.skipped)).bit_length()

@@ -100,11 +100,11 @@ def of_grouped(rows: Array, size: int) -> Runs:
 
 def of_sorted(rows: Array, size: int) -> Runs:
     """The runs of ascending rows."""
-    span = 2 ** math.ceil(math.log2(rows.size))
+    span, dtype = 2 ** math.ceil(math.log2(rows.size)), np.promote_types(rows.dtype, np.int32)
 
     def work(thread: Thread, pair: Array, buffer: Buffer, starts: Buffer) -> None:
         # Two searches at once hide half of the wait for each load.
-        searches = [(pair * 0, (2 * pair + k).astype(rows.dtype)) for k in (0, 1)]
+        searches = [(pair * 0, (2 * pair + k).astype(dtype)) for k in (0, 1)]
         starts.store(2 * pair, sort.count_below(thread, buffer, rows.size, span, searches))
 
     pairs = size // 2 + 1

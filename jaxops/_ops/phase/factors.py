@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.operands import check_real, operand
+from jaxops._core.operands import check_real, inexact_type, operand
 from jaxops._ops.phase.split import Split, check_not_narrowed, split_on_host
 
 
@@ -59,3 +59,15 @@ def parts_of(op: str, name: str, factor: Array | Split) -> list[Array]:
         narrow = part.dtype.itemsize < 4 and not jnp.issubdtype(part.dtype, jnp.floating)
         parts.append(part.astype(np.int32) if narrow else part)
     return parts
+
+
+def promotable(x: Array) -> Array:
+    """JAX promotes no float of fewer than 16 bits, and float32 holds them all."""
+    narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 2
+    return x.astype(np.float32) if narrow else x
+
+
+def complex_dtype(*operands: Array) -> np.dtype:
+    """That of a Fourier sum: complex64, or complex128 if JAX would promote an operand to that."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(inexact_type(*map(promotable, operands))[0], np.complex64)

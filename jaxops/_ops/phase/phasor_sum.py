@@ -9,9 +9,8 @@ those are sums with a further channel for each dimension. So no order needs anot
 """
 
 import functools
-import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -25,10 +24,10 @@ from jax.typing import ArrayLike
 
 from jaxops._core.elementwise import broadcast_like, summed_to_operands
 from jaxops._core.op import Call, Implementation, Request, jitted, op
-from jaxops._core.operands import align_ranks, check_number, convert, inexact_type, operand
-from jaxops._core.primitive import bind, define, is_zero
+from jaxops._core.operands import align_ranks, check_number, convert, operand
+from jaxops._core.primitive import bind, define, is_zero, taylor_by_jvps
 from jaxops._math.turns import total
-from jaxops._ops.phase.factors import as_planned, keep_bits, parts_of
+from jaxops._ops.phase.factors import as_planned, complex_dtype, keep_bits, parts_of, promotable
 from jaxops._ops.phase.phasor_sum_routes import ROUTES, result_shape, result_sharding
 from jaxops._ops.phase.split import Split
 
@@ -74,18 +73,11 @@ def _phasor_sum(request: Request, c: Array, x: Array | Split, freq: Array | Spli
         for name, factor in (("x", x), ("freq", freq))
     )
     _check_shapes(c.shape, points[0].shape, frequencies[0].shape)
-    c, *parts = map(_promotable, (c, *points, *frequencies))
-    with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.promote_types(inexact_type(c, *parts)[0], np.complex64)
+    c, *parts = map(promotable, (c, *points, *frequencies))
+    dtype = complex_dtype(c, *parts)
     parts = [lax.broadcast_to_rank(x[:, None] if x.ndim == 1 else x, c.ndim + 1) for x in parts]
     c = convert(c, dtype, weak_type=False)
     return bind(phasor_sum_p, c, *parts, x_parts=len(points), **request.route)
-
-
-def _promotable(x: Array) -> Array:
-    """JAX promotes no float of fewer than 16 bits, and float32 holds them all."""
-    narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 2
-    return x.astype(np.float32) if narrow else x
 
 
 def _check_shapes(c: tuple, x: tuple, freq: tuple) -> None:
@@ -198,35 +190,12 @@ def _batch(primitive: Primitive, operands: Any, dims: Any, **params: Any) -> tup
     return bind(primitive, *moved, **params), 0
 
 
-def _taylor(primitive: Primitive, primals: Any, series: Any, **params: Any) -> tuple[Array, list]:
-    """The derivatives along the curve that the series describe, by repeated JVPs."""
-
-    def along_curve(t: Array) -> Array:
-        moved = [
-            x + sum(t.astype(x.dtype) ** k * term for k, term in enumerate(terms, 1))
-            if jnp.issubdtype(x.dtype, jnp.inexact)
-            else x
-            for x, terms in zip(map(jnp.asarray, primals), series)
-        ]
-        return bind(primitive, *moved, **params)
-
-    def derivative(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-        return lambda t: jax.jvp(function, (t,), (jnp.ones_like(t),))[1]
-
-    function: Callable[[Array], Array] = along_curve
-    terms = []
-    for k in range(1, len(series[0]) + 1):
-        function = derivative(function)
-        terms.append(function(jnp.zeros(())) / math.factorial(k))
-    return primitive.bind(*primals, **params), terms
-
-
 phasor_sum_p = define(
     "phasor_sum",
     ROUTES,
     result=_result,
     jvp=_jvp,
     batch=_batch,
-    taylor=_taylor,
+    taylor=taylor_by_jvps,
     transpose=functools.partial(summed_to_operands, _transpose),
 )

@@ -104,7 +104,8 @@ def divide(number: Any, divisor: int) -> tuple[Any, Any]:
     """`divmod` of a number that is not negative, without the steps that a sign would need."""
     if isinstance(number, int) or divisor == 1:
         return divmod(number, divisor) if divisor != 1 else (number, 0)
-    return lax.div(number, divisor), lax.rem(number, divisor)
+    own = number.dtype.type(divisor)
+    return lax.div(number, own), lax.rem(number, own)
 
 
 def call(function: Any, *args: Any, result: DTypeLike = np.int64) -> Array:
@@ -191,11 +192,13 @@ class Phase(NamedTuple):
     """Runs ``work(task)`` for each number below `tasks`, on any threads and in any order.
 
     It starts once the phase before has ended. A kernel cuts its work into tasks by shape alone, so
-    its result does not depend on the number of cores.
+    its result does not depend on the number of cores. The tasks may form equal `rounds`, each of
+    which also waits for the one before.
     """
 
     tasks: int
     work: Callable[[Any], object]
+    rounds: int = 1
 
 
 def shares(count: int, most: int, work: Callable[[Any, Any], object], multiple: int = 1) -> Phase:

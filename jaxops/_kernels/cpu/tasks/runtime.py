@@ -23,7 +23,17 @@ from jax import Array, lax
 from jaxops._core.target import Processor
 from jaxops._kernels.cpu.tasks import compiler, ffi
 from jaxops._kernels.cpu.tasks.compiler import Code
-from jaxops._kernels.cpu.tasks.program import Buffer, Phase, branch, call, each, local, repeat, when
+from jaxops._kernels.cpu.tasks.program import (
+    Buffer,
+    Phase,
+    branch,
+    call,
+    divide,
+    each,
+    local,
+    repeat,
+    when,
+)
 
 TARGET = "jaxops_cpu_kernel"
 
@@ -267,7 +277,10 @@ def attribute_of(processor: Processor, plan: Callable[..., Sequence[Phase]], buf
         phases = plan(_field(job, _Job, "faults"), *addresses)
 
         def run(phase: Phase, first: int) -> None:
-            when(first > 0, lambda: _wait(job, first))
+            earlier = first
+            if phase.rounds > 1:
+                earlier = task - divide(task - first, phase.tasks // phase.rounds)[1]
+            when(earlier > 0, lambda: _wait(job, earlier))
             phase.work(task - first if phase.tasks > 1 else 0)
 
         for phase in phases:

@@ -300,12 +300,22 @@ class _Translator:
         elif new.kind == 0:
             register = (code.sitofp if x.kind == 1 else code.uitofp)(x.register, kind)
         elif x.kind == 0:
-            name = f"fpto{' su'[new.kind]}i.sat.{_suffix(kind)}.{_suffix(x.register.type)}"
-            register = self.instructions.external(f"llvm.{name}", kind, x.register)
+            register = self._saturated(x, new)
         else:
             extend = code.sext if x.kind == 1 else code.zext
             register = (extend if wider or x.dtype == _BOOL else code.trunc)(x.register, kind)
         return new._replace(register=register)
+
+    def _saturated(self, x: Value, like: Value) -> Any:
+        """A float as an integer, with 0 for NaN. LLVM's own saturation takes lane after lane."""
+        code, info = self.code, np.iinfo(like.dtype)
+        convert = code.fptosi if like.kind == 1 else code.fptoui
+        result = convert(x.register, _type(x.shape, like.dtype))
+        for order, limit in ("<=", info.min), (">=", info.max):
+            is_beyond = code.fcmp_ordered(order, x.register, _like(x, limit))
+            result = code.select(is_beyond, _like(like, limit), result)
+        is_nan = code.fcmp_unordered("uno", x.register, x.register)
+        return code.select(is_nan, _like(like, 0), result)
 
     def _converted_half(self, x: Value, dtype: np.dtype) -> Any:
         """From float32 to a 16-bit float, or back."""

@@ -1,6 +1,7 @@
 """Runs a `Program` on a CUDA device, through Mosaic GPU."""
 
 import enum
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
-from jaxlib.mlir.dialects import gpu, llvm
+from jaxlib.mlir.dialects import gpu, llvm, nvvm
 
 from jaxops._core.compat import READ_ONLY_REF
 from jaxops._kernels.gpu.threads.program import (
@@ -28,6 +29,7 @@ from jaxops._kernels.gpu.threads.program import (
 # Mosaic holds a scalar as one register in each thread. It expects the threads to agree on it, but
 # only its automatic barriers rely on that, and we turn those off.
 _SCALAR = plgpu.Layout.WG_SPLAT(())
+_WARPS = LANES // WARP
 
 
 class _Axis(enum.Enum):
@@ -62,11 +64,11 @@ def _store_streaming(packed: Any, pointer: Any) -> None:
 
 
 class _Buffer:
-    def __init__(self, ref: Any, zero: Array) -> None:
-        self._ref, self._zero = ref, zero
+    def __init__(self, ref: Any, first: Array) -> None:
+        self._ref, self._first = ref, first
 
     def _offset(self, offset: Any) -> Array:
-        return self._zero + jnp.asarray(offset).astype(self._zero.dtype)
+        return self._first + jnp.asarray(offset).astype(self._first.dtype)
 
     def load(self, offset: Any, width: int = 1) -> list[Array]:
         dtype = self._ref.dtype
@@ -112,7 +114,10 @@ class _Buffer:
         return atomic(self._ref, self._offset(offset), value.astype(dtype))
 
     def atomic_add(self, offset: Any, value: Array) -> Array:
-        return self._atomic(llvm.AtomicBinOp.add, offset, value)
+        is_float = self._ref.dtype.kind == "f"
+        return self._atomic(
+            llvm.AtomicBinOp.fadd if is_float else llvm.AtomicBinOp.add, offset, value
+        )
 
     def atomic_max(self, offset: Any, value: Array) -> None:
         self._atomic(llvm.AtomicBinOp.umax, offset, value)
@@ -158,20 +163,44 @@ class _Thread:
         return shuffle(value, source.astype(np.int32))
 
 
+class _WarpThread(_Thread):
+    """A thread whose block is one warp. Mosaic launches whole warpgroups, so several share one."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        super().__init__(dtype)
+        self.warp, self.lane = self.lane // WARP, self.lane % WARP
+        self.block = self.block * _WARPS + self.warp
+
+    def barrier(self) -> None:
+        @plgpu.inline_mgpu()
+        def barrier(_: Any) -> None:
+            nvvm.bar_warp_sync(arith.constant(ir.IntegerType.get_signless(32), -1))
+
+        barrier()
+
+
 def run(program: Program, types: Sequence[jax.ShapeDtypeStruct], *operands: Array) -> Any:
     """Runs the program on flat operands. `types` are those of `Program.viewed`."""
+
+    packed = _WARPS if program.threads == WARP else 1
 
     def kernel(*refs: Any) -> None:
         thread = _Thread(program.index_dtype(operands))
         program.body(thread, *(_Buffer(ref, thread.lane * 0) for ref in refs))
 
+    def kernel_of_warps(*refs: Any) -> None:
+        thread = _WarpThread(program.index_dtype(operands))
+        sizes = [0] * len(types) + [x.size for x in program.shared]
+        buffers = [_Buffer(ref, thread.warp * size) for ref, size in zip(refs, sizes)]
+        thread.when(thread.block < program.blocks, lambda: program.body(thread, *buffers))
+
     return plgpu.kernel(
-        kernel,
+        kernel if packed == 1 else kernel_of_warps,
         out_type=tuple(types[len(operands) :]),
-        scratch_types=[plgpu.SMEM(x.shape, x.dtype) for x in program.shared],
-        grid=(program.blocks,),
+        scratch_types=[plgpu.SMEM((packed * x.size,), x.dtype) for x in program.shared],
+        grid=(math.ceil(program.blocks / packed),),
         grid_names=(_Axis.BLOCK,),  # type: ignore[arg-type]
-        num_threads=program.threads // LANES,
+        num_threads=packed * program.threads // LANES,
         thread_name=_Axis.WARPGROUP,  # type: ignore[arg-type]
         kernel_name=program.name,
         compiler_params=plgpu.CompilerParams(

@@ -39,7 +39,7 @@ class Buffer(Protocol):
         """`streaming` asks the cache to give up these bytes of a result before any others."""
 
     def atomic_add(self, offset: Any, value: Array) -> Array:
-        """Adds to an integer of 32 or 64 bits, which wraps, and gives its value from before."""
+        """Adds to a number of 32 or 64 bits, and gives its value from before. An integer wraps."""
 
     def atomic_max(self, offset: Any, value: Array) -> None:
         """Raises an unsigned integer of 32 bits to at least `value`."""
@@ -78,7 +78,7 @@ class Program:
         results: the results' types.
         views: the dtype in which the body sees the bytes of each operand and then of each result.
         shared: flat buffers that the threads of a block share.
-        threads: how many threads a block has: a multiple of `LANES`, up to 1024.
+        threads: how many threads a block has: `WARP`, or a multiple of `LANES` up to 1024.
         in_place: for a result that starts as a copy of an operand, its number and the operand's.
             The two may be the same memory, so the body uses only the result.
         approximate: whether float32 sin and cos are the GPU's own instructions, which are within

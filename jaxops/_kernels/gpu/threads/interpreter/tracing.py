@@ -11,7 +11,14 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
-from jaxops._kernels.gpu.threads.program import LANES, VECTOR_BYTES, Carry, Program, register_dtype
+from jaxops._kernels.gpu.threads.program import (
+    LANES,
+    VECTOR_BYTES,
+    WARP,
+    Carry,
+    Program,
+    register_dtype,
+)
 
 _SHARED_BYTES = 227 * 1024
 """The most shared memory that a block can have on an H100."""
@@ -83,8 +90,7 @@ class _Buffer:
         self._access("store", offset, len(values), values, 0)
 
     def atomic_add(self, offset: Any, value: Array) -> Array:
-        wide_integer = self.dtype.kind in "iu" and self.dtype.itemsize >= 4
-        self._require(wide_integer, f"holds {self.dtype}, which has no atomic_add")
+        self._require(self.dtype.itemsize >= 4, f"holds {self.dtype}, which has no atomic_add")
         return self._access("atomic_add", offset, 1, [jnp.asarray(value)], 1)[0]
 
     def atomic_max(self, offset: Any, value: Array) -> None:
@@ -123,8 +129,8 @@ def _check_launch(program: Program, operands: Sequence[Any]) -> None:
     _require(program, program.blocks > 0, f"it cannot run on {program.blocks} blocks")
     _require(
         program,
-        program.threads in range(LANES, _MOST_THREADS + 1, LANES),
-        f"a block has {program.threads} threads, but needs a multiple of {LANES} up to "
+        program.threads in (WARP, *range(LANES, _MOST_THREADS + 1, LANES)),
+        f"a block has {program.threads} threads, but needs {WARP} or a multiple of {LANES} up to "
         f"{_MOST_THREADS}",
     )
     shared = sum(x.size * x.dtype.itemsize for x in program.shared)

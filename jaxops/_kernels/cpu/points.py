@@ -1,0 +1,186 @@
+"""Finds the places of points in a grid, a vector of points at a time."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._core.target import Processor, Target
+from jaxops._kernels.cpu.sort import Order, Sort, Sorted
+from jaxops._kernels.cpu.tasks.launch import launch
+from jaxops._kernels.cpu.tasks.program import (
+    Buffer,
+    Phase,
+    divide,
+    each,
+    in_vectors,
+    local,
+    loop,
+    shares,
+)
+from jaxops._math.indexing import Resolver
+from jaxops._math.lattice import Lattice, Place
+
+_BLOCK, _LANES = 128, 16
+_AHEAD = 16
+"""How many points ahead the coordinates of a sorted list are fetched."""
+
+
+def counted_loop(count: Any, step: Callable[[Any, Any], Any], carry: Any) -> Any:
+    """A `Loop`."""
+    count = count if isinstance(count, int) else count.astype(np.int64)
+    return loop(np.int64(0), count, step, carry)
+
+
+class Points:
+    """Reads ``(batch, count, rank)`` points inside a task, in their own order or a sorted one."""
+
+    def __init__(
+        self, lattice: Lattice, parts: Sequence[Buffer], dtype: np.dtype, order: Sorted | None
+    ) -> None:
+        self._lattice, self._parts, self._dtype, self._order = lattice, parts, dtype, order
+        faults, rank = parts[0].faults, lattice.rank
+        self._copies = [local(_BLOCK * rank, part.dtype, faults) for part in parts]
+        self._numbers = local(_BLOCK, np.int64, faults)
+        self._places = [
+            Place(local(_BLOCK, np.int32, faults), local(_BLOCK, dtype, faults))  # type: ignore[arg-type]
+            for _ in range(rank)
+        ]
+        for copy in self._copies:
+            copy.fill(0, copy.size, 0)
+
+    def _locate(self, first: Any, count: Any, prefetch: Callable[[Array], object]) -> None:
+        rank, order = self._lattice.rank, self._order
+
+        def copy(k: Array) -> None:
+            number = order.entry(first + k) if order else first + k
+            if order:
+                later = order.entry(lax.min(first + k + _AHEAD, order.length - 1))
+                for part in self._parts:
+                    part.prefetch(later * rank)
+                prefetch(number)
+            self._numbers.store(k, number)
+            for part, own in zip(self._parts, self._copies):
+                own.store(k * rank, part.load(number * rank, rank))
+
+        def locate(k: Array) -> None:
+            rows = [own.load(k * rank, _LANES * rank).reshape(_LANES, rank) for own in self._copies]
+            coordinates = ([row[:, axis] for row in rows] for axis in range(rank))
+            places = self._lattice.locate(coordinates, self._dtype, counted_loop)
+            for buffer, values in zip(jax.tree.leaves(self._places), jax.tree.leaves(places)):
+                buffer.store(k, values)
+
+        each(0, count, copy)
+        each(0, count, locate, _LANES)
+
+    def places(self, k: Any, lanes: int | None = None) -> list[Place]:
+        """Those of one point of the present block, or of a vector of them."""
+        return jax.tree.map(lambda buffer: buffer.load(k, lanes), self._places)
+
+    def in_blocks(
+        self,
+        start: Any,
+        stop: Any,
+        action: Callable[[Any, Any], object],
+        prefetch: Callable[[Array], object] = lambda _: None,
+    ) -> None:
+        """Locates each block of a range of the list, and then runs ``action(first, count)``.
+
+        In a sorted list, ``prefetch(number)`` first runs for each point of the block.
+        """
+
+        def of_block(first: Any) -> None:
+            count = lax.min(jnp.int64(stop - first), _BLOCK)
+            self._locate(first, count, prefetch)
+            action(first, count)
+
+        each(start, stop, of_block, _BLOCK)
+
+    def each(
+        self,
+        start: Any,
+        stop: Any,
+        action: Callable[[Array, list[Place]], object],
+        prefetch: Callable[[Array], object],
+    ) -> None:
+        """Runs ``action(number, places)`` for each point of a range of the list."""
+
+        def of_block(_: Any, count: Any) -> None:
+            each(0, count, lambda k: action(self._numbers.load(k), self.places(k)))
+
+        self.in_blocks(start, stop, of_block, prefetch)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """Cuts the values of `Place.last` along each axis into `counts` nearly equal ranges.
+
+    Points are sorted by their tile, and then by which of its `slices` along the first axis they
+    lie in, which keeps the cells that they touch in the first cache.
+    """
+
+    counts: tuple[int, ...]
+    slices: int = 1
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.counts)
+
+    def start(self, lattice: Lattice, axis: int, tile: Any) -> Any:
+        """The least `Place.last` of a tile."""
+        count = self.counts[axis]
+        return divide(tile * lattice.reach(axis) + (count - 1), count)[0]
+
+    def resolver(self, batch: int) -> Resolver:
+        return Resolver(batch * self.count * self.slices)
+
+    def key(self, lattice: Lattice, batch: int, member: Array, places: Sequence[Place]) -> Array:
+        """What the points are sorted by. For one that misses the grid it is beyond all others."""
+
+        def share(axis: int, count: int) -> Array:
+            reach = lattice.reach(axis)
+            word = np.dtype(np.uint32 if reach * count < 2**32 else np.uint64).type
+            return lax.div(places[axis].last.astype(word) * word(count), word(reach)).astype("i4")
+
+        tile, own = divide(share(0, self.counts[0] * self.slices), self.slices)
+        key = member * self.counts[0] + tile
+        for axis, count in list(enumerate(self.counts))[1:]:
+            key = key * count + share(axis, count)
+        key = key * self.slices + own
+        for axis, (last, _) in enumerate(places if lattice.mode == "fill" else ()):
+            key = jnp.where(lattice.is_reached(axis, last), key, self.resolver(batch).size)
+        return key
+
+    def sort(self, target: Target, lattice: Lattice, parts: Sequence[Array], dtype: Any) -> Order:
+        """Calls with the same points and tiles share this work."""
+        batch, count, _ = parts[0].shape
+        kind, resolve = jax.ShapeDtypeStruct((batch * count,), np.int32), self.resolver(batch)
+        [keys] = launch(target, _find_keys, list(parts), [kind], self, lattice, np.dtype(dtype))
+        return Sort.of(keys.size, resolve.size)(target, keys, resolve)
+
+
+def _find_keys(
+    _: Processor, tiles: Tiles, lattice: Lattice, dtype: np.dtype, parts: list[Buffer], keys: Buffer
+) -> list[Phase]:
+    batch, count = parts[0].shape[:2]
+
+    def work(start: Any, stop: Any) -> None:
+        points, found = Points(lattice, parts, dtype, None), local(_BLOCK, np.int32, keys.faults)
+
+        def of_block(first: Any, length: Any) -> None:
+            def of_vector(k: Array) -> None:
+                numbers = jnp.int32(first + k) + np.arange(_LANES, dtype=np.int32)
+                member = divide(numbers, count)[0] if batch > 1 else numbers * 0
+                found.store(k, tiles.key(lattice, batch, member, points.places(k, _LANES)))
+
+            each(0, length, of_vector, _LANES)
+            in_vectors(0, length, _LANES, lambda k, n: keys.store(first + k, found.load(k, n)))
+
+        points.in_blocks(start, stop, of_block)
+
+    return [shares(keys.size, 2**14, work, _BLOCK)]

@@ -1,0 +1,1 @@
+"""Grids and non-uniform FFTs, where exact phases and repeatable sums meet."""

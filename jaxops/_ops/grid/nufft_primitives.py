@@ -1,0 +1,201 @@
+"""The primitives of the non-uniform FFTs.
+
+Each takes a complex source and then the parts of the points, which are ``(*leading, count, rank)``.
+The modes are ``(*leading, *shape)``, and the values ``(*leading, count)``. A leading axis may be 1,
+and then broadcasts. Where that of the points does, the channels along it share the work on them.
+
+Each is the other's transpose. A derivative in the points is a transform with the modes times their
+frequencies, which is as accurate as the value. The kernel's own derivative would not be.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from jaxops._core.elementwise import summed_to_operands
+from jaxops._core.partitioner import Labels, Shards
+from jaxops._core.primitive import Route, Rule, bind, define, is_zero, taylor_by_jvps
+from jaxops._core.target import Target
+from jaxops._grids import fine_grid
+from jaxops._grids.spectrum import Modes
+from jaxops._math.turns import total
+from jaxops._ops.grid.dims import labelled, result_sharding, summed_shards
+from jaxops._ops.grid.routes import kernel_routes
+from jaxops._ops.indexing.primitives.slices import sharding_of
+from jaxops._ops.indexing.sharding.slices import check_rank, with_dimension
+
+
+def _result_shape(kind: int, source: Any, points: Any, modes: Modes) -> tuple:
+    leading = lax.broadcast_shapes(source.shape[: points.ndim - 2], points.shape[:-2])
+    return (*leading, *(modes.shape if kind == 1 else points.shape[-2:-1]))
+
+
+def _run(
+    kind: int,
+    route: str,
+    target: Target,
+    source: Array,
+    *parts: Array,
+    modes: Modes,
+    deterministic: bool,
+    **_: Any,
+) -> Array:
+    """Brings the arrays to one axis for the batch, and one for the channels."""
+    shape, (*own, count, rank) = _result_shape(kind, source, parts[0], modes), parts[0].shape
+    if 0 in (*shape, *source.shape):
+        return jnp.zeros(shape, source.dtype)
+    leading, inner = shape[: len(own)], source.shape[len(own) :]
+    order = sorted(range(len(own)), key=lambda axis: own[axis] == 1)
+    batch, channels = math.prod(own), math.prod(n for n, k in zip(leading, own) if k == 1)
+    source = jnp.moveaxis(jnp.broadcast_to(source, (*leading, *inner)), order, range(len(own)))
+    source, flat = (
+        source.reshape(batch, channels, *inner),
+        [x.reshape(batch, count, rank) for x in parts],
+    )
+    transform = fine_grid.choose(target, modes, count, source.dtype)
+    if kind == 1:
+        result = transform.of_points(target, route, deterministic, source, flat)
+    else:
+        result = transform.of_modes(target, route, source, flat)
+    result = result.reshape(*(leading[axis] for axis in order), *shape[len(own) :])
+    return jnp.moveaxis(result, range(len(own)), order)
+
+
+def _labels(kind: int, avals_in: Any, _: Any, *, modes: Modes, **__: Any) -> Labels:
+    """Every shard has all the modes."""
+    leading = range(avals_in[-1].ndim - 2)
+    sides = [[*leading, "points"], [*leading, *[None] * len(modes.shape)]]
+    source, result = sides if kind == 1 else sides[::-1]
+    return [source, *[[*leading, "points", None]] * (len(avals_in) - 1), result]
+
+
+def _per_shard(kind: int, local: Rule, avals_in: Any, avals_out: Any, **params: Any) -> Shards:
+    *operands, result = labelled([*avals_in, *avals_out], _labels(kind, avals_in, None, **params))
+    return summed_shards(lambda _, *xs: [local(*xs, **params)], operands, [result], result[0].dtype)
+
+
+def _result(
+    kind: int,
+    source: ShapedArray,
+    *parts: ShapedArray,
+    modes: Modes,
+    out_sharding: Any,
+    **_: Unpack[Route],
+) -> ShapedArray:
+    (*own, count, rank), op = parts[0].shape, f"nufft{kind}"
+    fits = source.shape[len(own) :] == ((count,) if kind == 1 else modes.shape)
+    fits &= all(x.shape == parts[0].shape and x.dtype.name in ("float32", "float64") for x in parts)
+    if not fits or rank != len(modes.shape) or source.dtype.kind != "c":
+        got = ", ".join(aval.str_short() for aval in (source, *parts))
+        raise ValueError(f"{op}: the primitive cannot take {got} for {modes}.")
+    result = ShapedArray(_result_shape(kind, source, parts[0], modes), source.dtype)
+    check_rank(op, out_sharding, result.ndim)
+    labels = _labels(kind, (source, *parts), None, modes=modes)
+    *operands, own_labels = labelled([source, *parts, result], labels)
+    sharding = out_sharding or result_sharding(operands, own_labels)
+    return source.update(shape=result.shape, weak_type=False, sharding=sharding)
+
+
+def _times_frequency(x: Array, axis: int, modes: Modes) -> Array:
+    """Modes times ``iflag * 1j * k``, for the frequency ``k`` along one axis."""
+    numbers = modes.numbers(axis).astype(np.finfo(x.dtype).dtype) * modes.iflag
+    later = len(modes.shape) - 1 - axis
+    numbers = lax.broadcast_to_rank(numbers.reshape(numbers.size, *[1] * later), x.ndim)
+    return x * lax.complex(jnp.zeros_like(numbers), numbers)
+
+
+def _split_like(x: Array, like: Array) -> Array:
+    """`x` with the sharding of `like` on each axis where it does not broadcast."""
+    if not (sharding := sharding_of(jax.typeof(like))):
+        return x
+    spec = (None if n == 1 else axes for n, axes in zip(x.shape, sharding.spec.partitions))
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P(*spec)))
+
+
+def _jvp(
+    kind: int, primitive: Primitive, primals: Any, tangents: Any, *, modes: Modes, **params: Any
+) -> tuple[Array, Array]:
+    (source, *parts), (change, *moved) = map(jnp.asarray, primals), tangents
+
+    def transform(x: Array) -> Array:
+        return bind(primitive, x, *parts, modes=modes, **params)
+
+    value, terms = transform(source), [] if is_zero(change) else [transform(change)]
+    if live := [jnp.asarray(x) for x in moved if not is_zero(x)]:
+        move = total(live, np.finfo(source.dtype).dtype)
+        # Each axis has a transform of its own, so that they need only one fine grid at a time.
+        for axis, column in enumerate(lax.split(move, [1] * len(modes.shape), move.ndim - 1)):
+            own = _split_like(column[..., 0].astype(source.dtype), source if kind == 1 else value)
+            if kind == 1:
+                terms.append(_times_frequency(transform(source * own), axis, modes))
+            else:
+                terms.append(own * transform(_times_frequency(source, axis, modes)))
+    return value, functools.reduce(operator.add, terms)
+
+
+def _transpose(
+    kind: int,
+    ct: Any,
+    source: Any,
+    *parts: Any,
+    modes: Modes,
+    out_sharding: Any,
+    **route: Unpack[Route],
+) -> list[Any]:
+    if any(map(ad.is_undefined_primal, parts)):
+        raise TypeError(f"nufft{kind}: cannot transpose in the points, in which it is not linear.")
+    if is_zero(ct):
+        return [None] * (1 + len(parts))
+    other = nufft2_p if kind == 1 else nufft1_p
+    sharding = (
+        sharding_of(source.aval)
+        if ct.shape[: parts[0].ndim - 2] == source.aval.shape[: parts[0].ndim - 2]
+        else None
+    )
+    if sharding:
+        sharding = sharding.update(spec=jax.P(*sharding.spec.partitions))
+    return [
+        bind(other, ct, *parts, modes=modes, out_sharding=sharding, **route),
+        *[None] * len(parts),
+    ]
+
+
+def _batch(
+    primitive: Primitive, arrays: Sequence[Array], axes: Any, *, out_sharding: Any, **params: Any
+) -> tuple[Array, int]:
+    source, *parts = (x[None] if k is None else jnp.moveaxis(x, k, 0) for x, k in zip(arrays, axes))
+    mapped, axis = next((jax.typeof(x), k) for x, k in zip(arrays, axes) if k is not None)
+    sharding = with_dimension(out_sharding, 0, mapped.sharding.spec.partitions[axis])
+    return bind(
+        primitive, source, *jnp.broadcast_arrays(*parts), out_sharding=sharding, **params
+    ), 0
+
+
+def _define(kind: int) -> Primitive:
+    name = f"nufft{kind}"
+    run, per_shard, labels, result, jvp, transpose = (
+        functools.partial(rule, kind)
+        for rule in (_run, _per_shard, _labels, _result, _jvp, _transpose)
+    )
+    return define(
+        name,
+        kernel_routes(name, run, per_shard, labels),
+        result=result,
+        jvp=jvp,
+        batch=_batch,
+        taylor=taylor_by_jvps,
+        transpose=functools.partial(summed_to_operands, transpose),
+    )
+
+
+nufft1_p, nufft2_p = _define(1), _define(2)

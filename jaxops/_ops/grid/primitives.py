@@ -1,0 +1,323 @@
+"""The primitives of interpolate and spread. `GridDims` has the shapes of their arrays.
+
+- interpolate takes a grid, a fill value and the parts of the points. It gives their values for each
+  of `orders`, which says how often the kernel is differentiated along each axis.
+- spread takes values for each of `orders`, and then the parts of the points. It gives one grid.
+
+Each is the other's transpose, and a derivative in the points only raises the orders. So they close
+under differentiation, and a value and its slopes take one pass over the points.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from jaxops._core.primitive import Route, bind, define, is_zero, taylor_by_jvps
+from jaxops._math.dtypes import working_dtype
+from jaxops._math.lattice import Lattice, Order
+from jaxops._math.turns import total
+from jaxops._ops.grid import routes
+from jaxops._ops.grid.dims import GridDims, labelled, result_sharding
+from jaxops._ops.indexing.primitives.slices import as_cotangent, sharding_of, with_batch_in_front
+from jaxops._ops.indexing.sharding.slices import check_rank, with_dimension
+
+_FEW_CHANNELS = 8
+
+
+def _checked_result(
+    op: str, avals: Sequence[ShapedArray], labels: Any, result: ShapedArray, out_sharding: Any
+) -> ShapedArray:
+    """Refuses operands that a kernel would read outside of."""
+    sizes: dict[Any, Any] = {}
+    arrays = labelled([*avals, result], labels)
+    fits = all(
+        len(own) == x.ndim
+        and all(k is None or sizes.setdefault(k, n) == n for k, n in zip(own, x.shape))
+        for x, own in arrays
+    )
+    if not fits:
+        got = ", ".join(aval.str_short() for aval in avals)
+        raise ValueError(f"{op}: the primitive cannot take {got}.")
+    check_rank(op, out_sharding, result.ndim)
+    sharding = out_sharding or result_sharding(arrays[:-1], arrays[-1])
+    return avals[0].update(
+        shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding
+    )
+
+
+def _check_points(op: str, parts: Sequence[ShapedArray], lattice: Lattice) -> None:
+    kinds = {(part.shape[-1:], part.dtype.name) for part in parts}
+    if len(parts) > 2 or kinds not in ({((lattice.rank,), x)} for x in ("float32", "float64")):
+        got = ", ".join(part.str_short() for part in parts)
+        raise ValueError(f"{op}: the primitive cannot take the points {got} for {lattice}.")
+
+
+def _interpolate_result(
+    grid: ShapedArray,
+    fill: ShapedArray,
+    *parts: ShapedArray,
+    lattice: Lattice,
+    dims: GridDims,
+    orders: tuple[Order, ...],
+    has_fill: bool,
+    out_sharding: Any,
+    **_: Unpack[Route],
+) -> list[ShapedArray]:
+    _check_points("interpolate", parts, lattice)
+    middle, channels = grid.shape[dims.batch :][: dims.rank], grid.shape[dims.batch + dims.rank :]
+    if middle != lattice.shape or fill.dtype != working_dtype(grid.dtype):
+        raise ValueError(f"interpolate: the primitive cannot take {grid} and {fill} for {lattice}.")
+    avals, result = (grid, fill, *parts), ShapedArray((*parts[0].shape[:-1], *channels), grid.dtype)
+    labels = routes.interpolate_labels(avals, [result], dims=dims)
+    return [_checked_result("interpolate", avals, labels, result, out_sharding)] * len(orders)
+
+
+def _spread_result(
+    *avals: ShapedArray,
+    lattice: Lattice,
+    dims: GridDims,
+    orders: tuple[Order, ...],
+    dtype: np.dtype,
+    out_sharding: Any,
+    **_: Unpack[Route],
+) -> ShapedArray:
+    _check_points("spread", avals[len(orders) :], lattice)
+    result = ShapedArray(routes.grid_shape(avals[0].shape, lattice, dims), dtype)
+    labels = routes.spread_labels(avals, [result], dims=dims, orders=orders)
+    return _checked_result("spread", avals, labels, result, out_sharding)
+
+
+def _raised(order: Order, axis: int) -> Order:
+    return tuple(k + (own == axis) for own, k in enumerate(order))
+
+
+def _moves(tangents: Sequence[Any], dtype: np.dtype, dims: GridDims, like: Any) -> list[Array]:
+    """How far the points move along each axis, in a shape that broadcasts with their values."""
+    if not (live := [jnp.asarray(x) for x in tangents if not is_zero(x)]):
+        return []
+    move = total(live, np.finfo(working_dtype(dtype)).dtype)
+    if sharding := sharding_of(like):
+        spec = jax.P(*sharding.spec.partitions[: move.ndim - 1], None)
+        move = jax.sharding.reshard(move, sharding.update(spec=spec))
+    # Unlike slices, whose transposes are padded and added, this transposes to one concatenation.
+    columns = lax.split(move, [1] * dims.rank, move.ndim - 1)
+    moves = [x.reshape(*x.shape[:-1], *[1] * dims.channels) for x in columns]
+    # Likewise this transposes to additions. A CPU's sum over so short an axis is 20 times slower.
+    copies = like.shape[-1] if dims.channels and not sharding else 1
+    is_short = isinstance(copies, int) and 1 < copies <= _FEW_CHANNELS
+    return [jnp.concatenate([x] * copies, -1) for x in moves] if is_short else moves
+
+
+def _scaled(move: Array, x: Array) -> Array:
+    return move.astype(working_dtype(x.dtype)) * x.astype(working_dtype(x.dtype))
+
+
+def zeros_as_fill(grid: Array, dims: GridDims) -> Array:
+    """A fill value of 0 for this grid."""
+    shape = (*grid.shape[: dims.batch], *grid.shape[dims.batch + dims.rank :])
+    return jnp.zeros(shape, working_dtype(grid.dtype))
+
+
+def _interpolate_jvp(
+    primitive: Primitive,
+    primals: Any,
+    tangents: Any,
+    *,
+    dims: GridDims,
+    orders: tuple[Order, ...],
+    has_fill: bool,
+    **params: Any,
+) -> tuple[list[Array], list[Any]]:
+    (grid, fill, *parts), (d_grid, d_fill, *d_parts) = primals, tangents
+    read = functools.partial(bind, primitive, dims=dims, **params)
+    axes = range(0 if all(map(is_zero, d_parts)) else dims.rank)
+    wanted = tuple(dict.fromkeys([*orders, *(_raised(k, axis) for k in orders for axis in axes)]))
+    found = dict(zip(wanted, read(grid, fill, *parts, orders=wanted, has_fill=has_fill)))
+    like = jax.typeof(found[orders[0]])
+    moves = list(enumerate(_moves(d_parts, like.dtype, dims, like)))
+    terms = [[_scaled(move, found[_raised(k, axis)]) for axis, move in moves] for k in orders]
+    is_filled = has_fill and not is_zero(d_fill)
+    if is_filled or not is_zero(d_grid):
+        own = ad.instantiate_zeros(d_grid), d_fill if is_filled else zeros_as_fill(grid, dims)
+        for others, x in zip(terms, read(*own, *parts, orders=orders, has_fill=is_filled)):
+            others.append(x.astype(working_dtype(x.dtype)) if others else x)
+    zero = ad.Zero(like.to_tangent_aval())
+    changes = [functools.reduce(operator.add, x).astype(like.dtype) if x else zero for x in terms]
+    return [found[k] for k in orders], changes
+
+
+def _spread_jvp(
+    primitive: Primitive,
+    primals: Any,
+    tangents: Any,
+    *,
+    dims: GridDims,
+    orders: tuple[Order, ...],
+    **params: Any,
+) -> tuple[Array, Array]:
+    count, paint = len(orders), functools.partial(bind, primitive, dims=dims, **params)
+    values, parts = list(map(jnp.asarray, primals[:count])), primals[count:]
+    terms: dict[Order, list[Array]] = {}
+    moves = _moves(tangents[count:], values[0].dtype, dims, jax.typeof(values[0]))
+    dtype = working_dtype(values[0].dtype) if moves else values[0].dtype
+    for order, x, change in zip(orders, values, tangents):
+        if not is_zero(change):
+            terms.setdefault(order, []).append(jnp.asarray(change).astype(dtype))
+        for axis, move in enumerate(moves):
+            terms.setdefault(_raised(order, axis), []).append(_scaled(move, x))
+    sums = (functools.reduce(operator.add, own) for own in terms.values())
+    return paint(*primals, orders=orders), paint(*sums, *parts, orders=tuple(terms))
+
+
+def _check_linear(op: str, parts: Sequence[Any]) -> None:
+    if any(map(ad.is_undefined_primal, parts)):
+        raise TypeError(f"{op}: cannot transpose in the points, in which it is not linear.")
+
+
+def _transpose_interpolate(
+    cts: Sequence[Any],
+    grid: Any,
+    fill: Any,
+    *parts: Any,
+    lattice: Lattice,
+    dims: GridDims,
+    orders: tuple[Order, ...],
+    has_fill: bool,
+    out_sharding: Any,
+    **route: Unpack[Route],
+) -> list[Any]:
+    _check_linear("interpolate", parts)
+    live = {k: ct for k, ct in zip(orders, cts) if not is_zero(ct)}
+    results: list[Any] = [None, None]
+    params = {"lattice": lattice, "dims": dims, "orders": tuple(live), **route}
+    if live and ad.is_undefined_primal(grid):
+        paint = functools.partial(bind, spread_p, *live.values(), *parts, **params)
+        results[0] = as_cotangent(grid, functools.partial(paint, dtype=grid.aval.dtype))
+    if live and has_fill and ad.is_undefined_primal(fill):
+        # What a fill value of 1 gives around a grid of zeros is its weight.
+        shape, dtype = (
+            routes.grid_shape(next(iter(live.values())).shape, lattice, dims),
+            fill.aval.dtype,
+        )
+        operands = jnp.zeros(shape, dtype), jnp.ones(fill.aval.shape, dtype), *parts
+        sharding = sharding_of(jax.typeof(next(iter(live.values()))))
+        weights = bind(interpolate_p, *operands, has_fill=True, out_sharding=sharding, **params)
+        terms = functools.reduce(operator.add, map(_scaled, weights, live.values()))
+        summed = terms.sum(tuple(range(dims.batch, dims.batch + dims.listed)))
+        wanted = sharding_of(fill.aval)
+        results[1] = jax.sharding.reshard(summed, wanted) if wanted else summed
+    return [*results, *[None] * len(parts)]
+
+
+def _transpose_spread(
+    ct: Any,
+    *arrays: Any,
+    lattice: Lattice,
+    dims: GridDims,
+    orders: tuple[Order, ...],
+    dtype: np.dtype,
+    out_sharding: Any,
+    **route: Unpack[Route],
+) -> list[Any]:
+    values, parts = arrays[: len(orders)], arrays[len(orders) :]
+    _check_linear("spread", parts)
+    linear = {k: x.aval for k, x in zip(orders, values) if ad.is_undefined_primal(x)}
+    if is_zero(ct):
+        return [None] * len(arrays)
+    like = next(iter(linear.values()))
+    operands = ct.astype(like.dtype), zeros_as_fill(ct, dims), *parts
+    params = {"lattice": lattice, "dims": dims, "orders": tuple(linear), "has_fill": False}
+    found = bind(interpolate_p, *operands, out_sharding=sharding_of(like), **params, **route)
+    results = {
+        k: jax.sharding.reshard(x, aval.sharding) if sharding_of(aval) else x
+        for (k, aval), x in zip(linear.items(), found)
+    }
+    return [*map(results.get, orders), *[None] * len(parts)]
+
+
+def _mapped_axis(arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Any, Any]:
+    """The size of vmap's axis, and the mesh axis that it is split over."""
+    mapped, axis = next((jax.typeof(x), a) for x, a in zip(arrays, axes) if a is not None)
+    return mapped.shape[axis], mapped.sharding.spec.partitions[axis]
+
+
+def _moved(arrays: Sequence[Array], axes: Sequence[Any], to: int, mapped: tuple) -> list[Array]:
+    """The arrays with vmap's axis at a place. One that lacks it is repeated."""
+    return [
+        jnp.moveaxis(with_batch_in_front(x, axis, *mapped), 0, to)
+        if axis is None
+        else jnp.moveaxis(x, axis, to)
+        for x, axis in zip(arrays, axes)
+    ]
+
+
+def _batch_interpolate(
+    primitive: Primitive,
+    arrays: Any,
+    axes: Any,
+    *,
+    dims: GridDims,
+    out_sharding: Any,
+    **params: Any,
+) -> tuple[list[Array], list[int]]:
+    mapped = _mapped_axis(arrays, axes)
+    if all(axis is None for axis in axes[2:]):
+        kind, place = "channels", dims.batch + dims.listed + dims.channels
+        arrays = *_moved(arrays[:2], axes[:2], -1, mapped), *arrays[2:]
+    elif all(axis is None for axis in axes[:2]):
+        kind, place = "listed", dims.batch
+        arrays = *arrays[:2], *_moved(arrays[2:], axes[2:], place, mapped)
+    else:
+        kind, place, arrays = "batch", 0, _moved(arrays, axes, 0, mapped)
+    sharding = with_dimension(out_sharding, place, mapped[1])
+    results = bind(primitive, *arrays, dims=dims.plus(kind), out_sharding=sharding, **params)
+    return results, [place] * len(results)
+
+
+def _batch_spread(
+    primitive: Primitive,
+    arrays: Any,
+    axes: Any,
+    *,
+    dims: GridDims,
+    out_sharding: Any,
+    **params: Any,
+) -> tuple[Array, int]:
+    mapped, count = _mapped_axis(arrays, axes), len(params["orders"])
+    if all(axis is None for axis in axes[count:]):
+        kind, place = "channels", dims.batch + dims.rank + dims.channels
+        arrays = *_moved(arrays[:count], axes[:count], -1, mapped), *arrays[count:]
+    else:
+        kind, place, arrays = "batch", 0, _moved(arrays, axes, 0, mapped)
+    sharding = with_dimension(out_sharding, place, mapped[1])
+    return bind(primitive, *arrays, dims=dims.plus(kind), out_sharding=sharding, **params), place
+
+
+interpolate_p = define(
+    "interpolate",
+    routes.INTERPOLATE,
+    result=_interpolate_result,
+    jvp=_interpolate_jvp,
+    batch=_batch_interpolate,
+    taylor=taylor_by_jvps,
+    transpose=_transpose_interpolate,
+    multiple_results=True,
+)
+spread_p = define(
+    "spread",
+    routes.SPREAD,
+    result=_spread_result,
+    jvp=_spread_jvp,
+    batch=_batch_spread,
+    taylor=taylor_by_jvps,
+    transpose=_transpose_spread,
+)
