@@ -21,6 +21,8 @@ from jaxops.bench import (
     accuracy,
     elementwise_cases,
     fourier_cases,
+    grid_cases,
+    nufft_cases,
     oscillator_cases,
     polar_cases,
     report,
@@ -41,6 +43,8 @@ CASES = (
     | oscillator_cases.CASES
     | fourier_cases.CASES
     | indexing_cases.CASES
+    | grid_cases.CASES
+    | nufft_cases.CASES
     | model_cases.CASES
 )
 
@@ -119,6 +123,8 @@ def _time(names: Sequence[str], args: argparse.Namespace) -> Iterable[dict[str, 
         for measurement in timing.measure(name, work, args.implementation, torch):
             _show(report.row(measurement))
             yield dataclasses.asdict(measurement)
+        for line in report.libraries(measurement):
+            _show(line)
         for form, reason in measurement.torch_refusals.items():
             _show(f"  torch refused {form}: {reason}")
 

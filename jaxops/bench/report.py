@@ -32,6 +32,15 @@ def row(m: Measurement) -> str:
     )
 
 
+def libraries(m: Measurement) -> list[str]:
+    """A line for each other library, with its error beside that of jaxops."""
+    return [
+        "  {}: {} µs, {}".format(name, *_peer([seconds], m.seconds))
+        + f", with an error of {m.library_errors[name]:.1e} where jaxops has {m.error:.1e}"
+        for name, seconds in m.libraries.items()
+    ]
+
+
 _SWEEP_LINE = "{:<68}{:>9} {:<8}{:<7}{:>10}{:>10}{:>9}"
 SWEEP_HEADER = _SWEEP_LINE.format("case", "rows", "route", "order", "µs", "JAX µs", "vs JAX")
 _WORST_SHOWN = 15

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from jaxops.bench.workload import Workload, on_cpu
+from jaxops.bench.workload import Contender, Workload, on_cpu
 
 _FEWEST_ROUNDS = 3
 
@@ -27,6 +27,7 @@ class WrongResult(Exception):
 class Measurement:
     """The times, in seconds, of one route and of its peers in the same rounds.
 
+    `libraries` has the times of other libraries, and `library_errors` their errors.
     `wrapped` has the times of plain forms inside `jaxops.accelerate`.
     `build_seconds` has the times to "trace", "lower" and "compile" the route, and
     `jax_build_seconds` has them for each plain form. JAX's caches may shorten a later case's.
@@ -45,6 +46,8 @@ class Measurement:
     build_seconds: dict[str, float]
     jax_build_seconds: dict[str, dict[str, float]]
     torch_refusals: dict[str, str]
+    libraries: dict[str, float] = dataclasses.field(default_factory=dict)
+    library_errors: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 class Program(NamedTuple):
@@ -90,10 +93,6 @@ def run(function: Callable[..., Any], *operands: Any, **static: Any) -> Any:
     if key not in _untimed:
         _untimed[key] = _compiled(functools.partial(function, **static), operands)
     return jax.block_until_ready(_untimed[key].call(*operands))
-
-
-Contender = tuple[Callable[[], Any], Callable[[Any], Any]]
-"""A call, and how to wait for its result."""
 
 
 def _burst(contender: Contender, count: int, serial: bool) -> float:
@@ -240,6 +239,11 @@ def measure(case: str, work: Workload, routes: Sequence[str], torch: Any) -> lis
     if torch is not None:
         calls, refusals = _torch_calls(torch, work, block)
         times |= race(calls, serial)
+    library_errors = {}
+    for name, prepare in work.libraries.items():  # Their threads may spin too.
+        contender = own_call, wait = prepare()
+        library_errors[name] = work.error(wait(own_call()))
+        times |= race({("library", name): contender}, serial)
 
     def of(kind: str) -> dict[str, float]:
         return {name: seconds for (group, name), seconds in times.items() if group == kind}
@@ -259,6 +263,8 @@ def measure(case: str, work: Workload, routes: Sequence[str], torch: Any) -> lis
             build_seconds=programs["ours", route].build_seconds,
             jax_build_seconds={name: programs["jax", name].build_seconds for name in of("jax")},
             torch_refusals=refusals,
+            libraries=of("library"),
+            library_errors=library_errors,
         )
         for route in routes
     ]

@@ -8,6 +8,8 @@ import jax
 
 TorchForm = Callable[..., Callable[[], Any]]
 """``form(torch, *tensors)`` prepares a call and returns it."""
+Contender = tuple[Callable[[], Any], Callable[[Any], Any]]
+"""A call, and a function that waits for its result and returns that."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Workload:
         reference: a plain form whose result `error` takes as its second argument, in place of
             NumPy's.
         repeatable: whether to check that several calls give the same bits.
+        libraries: for each other library, a function that prepares its call. Their errors are
+            reported, and need not pass.
     """
 
     operands: tuple[Any, ...]
@@ -48,6 +52,7 @@ class Workload:
     wrapped_tolerance: float = 0
     reference: str | None = None
     repeatable: bool = False
+    libraries: Mapping[str, Callable[[], Contender]] = dataclasses.field(default_factory=dict)
 
 
 Cases = dict[str, Callable[[], Workload]]

@@ -20,7 +20,7 @@ class Step(Workload):
     """A workload that is also timed with ``deterministic=True``."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class StepMeasurement(timing.Measurement):
     """The inherited fields describe the default. These describe ``deterministic=True``."""
 
