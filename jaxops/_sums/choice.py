@@ -62,8 +62,8 @@ def _with_an_order(problem: Problem, target: Target) -> Problem:
     """Settles the order of a sum that may take either.
 
     In real programs, padding and hubs make atomics wait for each other, and many sums share one
-    sort. So the order is fixed unless the sum is small, or spreads narrow rows thinly. Without
-    atomics it costs nothing.
+    sort. So the order is fixed unless the sum is small, or spreads narrow rows thinly. Many narrow
+    terms for each row need no sort, so they get it at any size. Without atomics it costs nothing.
     """
     if problem.deterministic is not None:
         return problem
@@ -71,7 +71,8 @@ def _with_an_order(problem: Problem, target: Target) -> Problem:
     is_fixed = not _uses_atomics(target)
     if target.platform == "cuda" and problem.extents.is_static and not target.obstacle:
         is_large = batch * count >= 2**17 or problem.elements >= 2**23
-        is_fixed = is_large and (width > _NARROW or count >= 8 * size)
+        is_crowded = width <= _NARROW and count >= max(32 * size, 1024)
+        is_fixed = is_crowded or (is_large and (width > _NARROW or count >= 2 * size))
     return dataclasses.replace(problem, deterministic=is_fixed)
 
 

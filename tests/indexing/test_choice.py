@@ -81,6 +81,14 @@ TABLE = {
         segments(M, 1, M, deterministic=None),
         *("CpuBuckets", "Scatter", "StagedSums"),
     ),
+    "either order, a graph's degrees": (
+        segments(M, 1, M // 4, deterministic=None),
+        *("CpuTables", "IntegerSums(own scales)", "StagedSums"),
+    ),
+    "either order, small and crowded": (
+        segments(5000, 1, 50, deterministic=None),
+        *("CpuTables", "IntegerSums(by slice)", "StagedSums"),
+    ),
     "either order, small": (
         messages(34000, 64, 4000, deterministic=None),
         *("CpuRuns", "Gathered(Scatter)", "Gathered(StagedSums)"),
