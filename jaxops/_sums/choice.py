@@ -389,6 +389,15 @@ def _cpu_wins(problem: Problem, target: Target) -> bool:
     return not (is_tiny and count < 2 * _partial_terms(problem.dtype))
 
 
+def softmax_gathers_on_cpu(count: int, width: int) -> bool:
+    """Whether a softmax reads its tables back by a kernel.
+
+    With a gather of narrow rows fused into it, XLA does not vectorise the arithmetic, and the
+    gradient takes up to four times as long.
+    """
+    return 1 < width <= _NARROW_ON_CPU and count * width >= _TINY
+
+
 def _on_cpu(problem: Problem) -> Method:
     batch, outer, size, count, width = problem.extents
     width *= 1 + (problem.dtype.kind == "c")
@@ -399,7 +408,8 @@ def _on_cpu(problem: Problem) -> Method:
     if problem.reduction == DOT:
         return products.CpuProducts(math.ceil(edges / tasks))
     if problem.reduction == "softmax":
-        return SoftmaxInSteps(*map(_on_cpu, SoftmaxInSteps.steps(problem)))
+        largest, total = map(_on_cpu, SoftmaxInSteps.steps(problem))
+        return SoftmaxInSteps(largest, total, softmax_gathers_on_cpu(count, width))
     sums, is_dense = size * width, count >= 4 * size
     if width <= _NARROW_ON_CPU and not problem.bags:
         most = max(min(_CACHED_SUMS, 16 * count), min(8 * _CACHED_SUMS, 2 * count))

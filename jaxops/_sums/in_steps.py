@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxops._core.target import Target
+from jaxops._kernels.cpu import gather as cpu_gather
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import Resolver
 from jaxops._math.reductions import is_tie
@@ -115,10 +117,14 @@ class ComplexWeights(Method):
 
 @dataclasses.dataclass(frozen=True)
 class SoftmaxInSteps(Method):
-    """The maximum of each row by one method, and the sum of the exponentials by another."""
+    """The maximum of each row by one method, and the sum of the exponentials by another.
+
+    With `gathers_on_cpu`, the CPU's kernel reads the maxima back.
+    """
 
     largest: Method
     total: Method
+    gathers_on_cpu: bool = False
 
     @staticmethod
     def steps(problem: Problem) -> list[Problem]:
@@ -131,7 +137,12 @@ class SoftmaxInSteps(Method):
         # From a finite maximum, a segment that is all -inf sums to 0 without a mask.
         largest = jnp.maximum(largest.astype(second.dtype), jnp.finfo(second.dtype).min)
         clipping = dataclasses.replace(problem, resolve=problem.resolve._replace(mode="clip"))
-        shift = clipping.lookup(operands.targets).take(problem.as_table(largest))
+        if self.gathers_on_cpu:
+            indices = clipping.resolve.for_kernel(problem.listed(operands.targets))
+            fill = np.zeros((), largest.dtype)
+            shift = cpu_gather.gather(target, largest, *indices, problem.extents, fill)
+        else:
+            shift = clipping.lookup(operands.targets).take(problem.as_table(largest))
         # The softmax's own numerator is this very expression, so XLA computes it only once.
         terms = jnp.exp(operands.x.astype(second.dtype) - shift.reshape(operands.x.shape))
         return [largest, *self.total.run(target, second, operands._replace(x=terms))]

@@ -14,6 +14,7 @@ from jaxops._kernels.gpu import gather as gpu
 from jaxops._kernels.tpu import gather as tpu
 from jaxops._math.indexing import Extents, Lookup, Resolver
 from jaxops._ops.indexing.sharding import slices as sharding
+from jaxops._sums.choice import softmax_gathers_on_cpu
 
 FEWEST_KERNEL_BYTES = 2**25
 """For a smaller result, the launch of a GPU kernel costs more than it saves."""
@@ -56,12 +57,13 @@ def _gather(
 
 
 def _cpu_wins(
-    target: Target, x: Array, indices: Array, *, axis: int, batch_dims: int, **_: Any
+    target: Target, x: Array, indices: Array, *, axis: int, batch_dims: int, op: str = "", **_: Any
 ) -> bool:
     batch, outer, _, count, width = Extents.of(x.shape, indices.shape, axis, batch_dims)
     # A row costs as much as some 16 more bytes.
     work = batch * outer * count * (width * x.dtype.itemsize + 16)
-    return target.alone and work >= _FEWEST_BYTES_ON_CPU
+    is_of_softmax = op == "segment_softmax" and softmax_gathers_on_cpu(count, width)
+    return is_of_softmax or (target.alone and work >= _FEWEST_BYTES_ON_CPU)
 
 
 def _gpu_wins(
