@@ -73,6 +73,7 @@ def test_a_long_sum_does_not_drift(count, width, size):
         (37, 50, "float32"),
         (37, 9000, "bfloat16"),
         (37, 99000, "float32"),
+        (523, 50, "float32"),  # Its last block of columns overlaps the one before.
     ],
 )
 def test_crowded_and_even_rows_are_added_to_a_table(width, size, dtype):
