@@ -63,6 +63,12 @@ def _cpu_tiles(problem: Problem) -> CpuTiles:
     reaches = [lattice.reach(axis) for axis in range(lattice.rank)]
     cell_bytes, counts = 8 * _cpu_channels(problem), [1] * lattice.rank
     wanted = min(problem.count * _cost_on_cpu(problem) // _TASK_TERMS, 32 * 2**lattice.rank)
+    whole = math.prod(reach + margin for reach in reaches)
+    if whole * cell_bytes <= _PATCH_BYTES and (wanted < 4 or problem.count >= 16 * whole):
+        return CpuTiles(tuple(counts))  # Its pieces are enough for the threads, and need no sort.
+    # A lone point costs a whole patch, and finding an empty tile as much as 100 cells of one.
+    if whole > 400 * problem.count:
+        wanted = max(wanted, problem.batch * math.isqrt(problem.count * whole // 100))
     while True:
         sides = [math.ceil(reach / count) for reach, count in zip(reaches, counts)]
         size = math.prod(side + margin for side in sides) * cell_bytes
@@ -85,6 +91,8 @@ def _cost_on_cpu(problem: Problem) -> int:
 def _cpu_reading(problem: Problem) -> cpu_interpolate.Reading:
     is_sorted = problem.grid_bytes > _CPU_CACHED_BYTES and _taps(problem) > 16
     share = max(math.ceil(_TASK_TERMS / _cost_on_cpu(problem)), problem.points // 1024)
+    if _taps(problem) * problem.width <= 4:
+        return cpu_interpolate.Reading(share, across_points=True)
     return cpu_interpolate.Reading(share, _cpu_tiles(problem) if is_sorted else None)
 
 
@@ -93,6 +101,11 @@ def _cpu_spreading(problem: Problem) -> cpu_spread.Spreading:
     # Up to 256 patches of pieces take memory, and each should take little of its piece's time.
     cells, groups = math.prod(method.sides(problem.lattice)), problem.width // method.channels
     piece = max(8 * cells // _taps(problem), problem.points * groups // 256, 512)
+    piece = (
+        max(piece, 2 * cells, _TASK_TERMS // _cost_on_cpu(problem))
+        if method.tiles.count == 1
+        else piece
+    )
     return cpu_spread.Spreading(method.tiles, method.channels, piece)
 
 

@@ -212,7 +212,8 @@ def _in_lax(problem: Problem, target: Target) -> Method:
         blocks = _blocks(problem, target)
         return Gathered(blocks, _in_lax(problem.of_terms((blocks.groups, blocks.columns)), target))
     if problem.reduction == "softmax":
-        return SoftmaxInSteps(*(_in_lax(step, target) for step in SoftmaxInSteps.steps(problem)))
+        largest, total = (_in_lax(step, target) for step in SoftmaxInSteps.steps(problem))
+        return SoftmaxInSteps(largest, total)
     if problem.reduction != "sum":
         return _extreme_in_lax(problem, target)
     _, _, size, count, _ = problem.extents

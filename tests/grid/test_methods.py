@@ -113,9 +113,12 @@ def test_cpu_kernels(number):
     target, drawn = cpu_target(runnable(names[number % len(names)])), draw_problem(rng, number)
     lattice = drawn[0].lattice
     most = (lattice.reach(k) // max(lattice.taps - 1, 1) // 2 * 2 for k in range(lattice.rank))
-    tiles = Tiles(tuple(max(1, min(n, pick(rng, [2, 6, 99]))) for n in most), pick(rng, [1, 3]))
+    tiles = Tiles(tuple(max(1, min(n, pick(rng, [2, 6, 98]))) for n in most), pick(rng, [1, 3]))
     reading = cpu_interpolate.Reading(150, pick(rng, [None, tiles]), pick(rng, [4, 64]))
     check_reading(rng, target, reading, *drawn)
+    if lattice.taps**lattice.rank * drawn[0].width <= 32:
+        check_reading(rng, target, cpu_interpolate.Reading(150, across_points=True), *drawn)
+    tiles = pick(rng, [tiles, tiles, Tiles((1,) * lattice.rank)])
     channels = choice.spreading(drawn[0], "llvm").channels
     check_spreading(rng, target, cpu_spread.Spreading(tiles, channels, 16, tasks=3), *drawn)
 

@@ -13,12 +13,20 @@ import numpy as np
 from jax import Array
 
 from jaxops._core.target import Processor, Target
+from jaxops._kernels.cpu import interpolate_across_points
 from jaxops._kernels.cpu.points import Points, Tiles, counted_loop
 from jaxops._kernels.cpu.rows import Columns
 from jaxops._kernels.cpu.sort import Sorted
 from jaxops._kernels.cpu.stencil_rows import padded, row_weights, sum_of_taps, weights_of
 from jaxops._kernels.cpu.tasks.launch import launch
-from jaxops._kernels.cpu.tasks.program import Buffer, Phase, branch, divide, each, shares
+from jaxops._kernels.cpu.tasks.program import (
+    Buffer,
+    Phase,
+    branch,
+    divide,
+    each,
+    shares,
+)
 from jaxops._kernels.taps import Axis, Walk
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.lattice import Lattice, Order, Place, filled
@@ -32,11 +40,14 @@ class Reading:
         share: about how many points a task takes.
         tiles: if given, the points are read in the order of these tiles, which suits the caches.
         unrolled: the most loads in straight code.
+        across_points: whether a vector holds several points, and not one point's taps. That suits
+            very few taps and channels. The points are then read in their own order.
     """
 
     share: int
     tiles: Tiles | None = None
     unrolled: int = 64
+    across_points: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,4 +189,7 @@ def interpolate(
     order = reading.tiles and reading.tiles.sort(target, lattice, parts, real)
     results = [jax.ShapeDtypeStruct((*parts[0].shape[:2], grid.shape[-1]), dtype)] * len(orders)
     operands = grid, list(parts), fill, order
+    if reading.across_points:
+        kernel, options = interpolate_across_points.kernel, (reading.share, lattice, tuple(orders))
+        return launch(target, kernel, operands[:3], results, *options)
     return launch(target, _kernel, operands, results, reading, lattice, tuple(orders))

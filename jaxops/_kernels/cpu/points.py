@@ -26,7 +26,8 @@ from jaxops._kernels.cpu.tasks.program import (
 from jaxops._math.indexing import Resolver
 from jaxops._math.lattice import Lattice, Place
 
-_BLOCK, _LANES = 128, 16
+BLOCK, LANES = 128, 16
+"""How many points are located before they are used, and how many at once."""
 _AHEAD = 16
 """How many points ahead the coordinates of a sorted list are fetched."""
 
@@ -45,38 +46,48 @@ class Points:
     ) -> None:
         self._lattice, self._parts, self._dtype, self._order = lattice, parts, dtype, order
         faults, rank = parts[0].faults, lattice.rank
-        self._copies = [local(_BLOCK * rank, part.dtype, faults) for part in parts]
-        self._numbers = local(_BLOCK, np.int64, faults)
+        self._copies = [local(BLOCK * rank, part.dtype, faults) for part in parts]
+        self._numbers = local(BLOCK, np.int64, faults)
         self._places = [
-            Place(local(_BLOCK, np.int32, faults), local(_BLOCK, dtype, faults))  # type: ignore[arg-type]
+            Place(local(BLOCK, np.int32, faults), local(BLOCK, dtype, faults))  # type: ignore[arg-type]
             for _ in range(rank)
         ]
         for copy in self._copies:
             copy.fill(0, copy.size, 0)
 
-    def _locate(self, first: Any, count: Any, prefetch: Callable[[Array], object]) -> None:
+    def _copy(self, first: Any, count: Any, prefetch: Callable[[Array], object]) -> None:
+        """Brings a block's coordinates to the stack, where a last vector may reach past them."""
         rank, order = self._lattice.rank, self._order
 
-        def copy(k: Array) -> None:
-            number = order.entry(first + k) if order else first + k
-            if order:
-                later = order.entry(lax.min(first + k + _AHEAD, order.length - 1))
-                for part in self._parts:
-                    part.prefetch(later * rank)
-                prefetch(number)
-            self._numbers.store(k, number)
+        def copy(at: Any, k: Any, length: int) -> None:
             for part, own in zip(self._parts, self._copies):
-                own.store(k * rank, part.load(number * rank, rank))
+                own.store(k, part.load(at, length))
+
+        if order is None:
+            return in_vectors(0, count * rank, LANES, lambda k, n: copy(first * rank + k, k, n))
+
+        def gather(k: Array) -> None:
+            number = order.entry(first + k)
+            later = order.entry(lax.min(first + k + _AHEAD, order.length - 1))
+            for part in self._parts:
+                part.prefetch(later * rank)
+            prefetch(number)
+            self._numbers.store(k, number)
+            copy(number * rank, k * rank, rank)
+
+        each(0, count, gather)
+
+    def _locate(self, count: Any) -> None:
+        rank = self._lattice.rank
 
         def locate(k: Array) -> None:
-            rows = [own.load(k * rank, _LANES * rank).reshape(_LANES, rank) for own in self._copies]
+            rows = [own.load(k * rank, LANES * rank).reshape(LANES, rank) for own in self._copies]
             coordinates = ([row[:, axis] for row in rows] for axis in range(rank))
             places = self._lattice.locate(coordinates, self._dtype, counted_loop)
             for buffer, values in zip(jax.tree.leaves(self._places), jax.tree.leaves(places)):
                 buffer.store(k, values)
 
-        each(0, count, copy)
-        each(0, count, locate, _LANES)
+        each(0, count, locate, LANES)
 
     def places(self, k: Any, lanes: int | None = None) -> list[Place]:
         """Those of one point of the present block, or of a vector of them."""
@@ -95,11 +106,12 @@ class Points:
         """
 
         def of_block(first: Any) -> None:
-            count = lax.min(jnp.int64(stop - first), _BLOCK)
-            self._locate(first, count, prefetch)
+            count = lax.min(jnp.int64(stop - first), BLOCK)
+            self._copy(first, count, prefetch)
+            self._locate(count)
             action(first, count)
 
-        each(start, stop, of_block, _BLOCK)
+        each(start, stop, of_block, BLOCK)
 
     def each(
         self,
@@ -110,8 +122,9 @@ class Points:
     ) -> None:
         """Runs ``action(number, places)`` for each point of a range of the list."""
 
-        def of_block(_: Any, count: Any) -> None:
-            each(0, count, lambda k: action(self._numbers.load(k), self.places(k)))
+        def of_block(first: Any, count: Any) -> None:
+            number = self._numbers.load if self._order else lambda k: first + k
+            each(0, count, lambda k: action(number(k), self.places(k)))
 
         self.in_blocks(start, stop, of_block, prefetch)
 
@@ -170,17 +183,17 @@ def _find_keys(
     batch, count = parts[0].shape[:2]
 
     def work(start: Any, stop: Any) -> None:
-        points, found = Points(lattice, parts, dtype, None), local(_BLOCK, np.int32, keys.faults)
+        points, found = Points(lattice, parts, dtype, None), local(BLOCK, np.int32, keys.faults)
 
         def of_block(first: Any, length: Any) -> None:
             def of_vector(k: Array) -> None:
-                numbers = jnp.int32(first + k) + np.arange(_LANES, dtype=np.int32)
+                numbers = jnp.int32(first + k) + np.arange(LANES, dtype=np.int32)
                 member = divide(numbers, count)[0] if batch > 1 else numbers * 0
-                found.store(k, tiles.key(lattice, batch, member, points.places(k, _LANES)))
+                found.store(k, tiles.key(lattice, batch, member, points.places(k, LANES)))
 
-            each(0, length, of_vector, _LANES)
-            in_vectors(0, length, _LANES, lambda k, n: keys.store(first + k, found.load(k, n)))
+            each(0, length, of_vector, LANES)
+            in_vectors(0, length, LANES, lambda k, n: keys.store(first + k, found.load(k, n)))
 
         points.in_blocks(start, stop, of_block)
 
-    return [shares(keys.size, 2**14, work, _BLOCK)]
+    return [shares(keys.size, 2**14, work, BLOCK)]

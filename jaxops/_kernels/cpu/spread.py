@@ -9,6 +9,7 @@ up. So each *piece* of the sorted list that lies wholly in one tile gets its pat
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -159,6 +160,19 @@ class _Patch:
         of_axis(0, jnp.int64(self.member), 0)
 
 
+class _Unsorted:
+    """Stands for the `Sorted` points of grids that are one tile each, and so need no sort."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def row(self, at: Any) -> Any:
+        return divide(at, self._count)[0]
+
+    def first_of(self, row: Any) -> Any:
+        return row * self._count
+
+
 def _kernel(
     _: Processor,
     spreading: Spreading,
@@ -175,17 +189,26 @@ def _kernel(
     of_a_colour = [batch, *(own // step for own, step in zip(tiles.counts, colours)), groups]
     tasks = min(math.prod(of_a_colour), spreading.tasks)
 
-    def adder(entries: Sorted) -> Callable[[_Patch, Any, Any], None]:
-        points = Points(lattice, parts, grid.dtype, entries)
+    def listed() -> Any:
+        return Sorted(sorting, tiles.resolver(batch)) if sorting else _Unsorted(count)
+
+    def adder(entries: Any) -> Callable[[_Patch, Any, Any], None]:
+        points = Points(lattice, parts, grid.dtype, entries if sorting else None)
 
         def add(patch: _Patch, start: Any, stop: Any) -> None:
-            add_point = functools.partial(patch.add_point, order, values)
+            def add_point(number: Array, places: list[Place]) -> None:
+                # A sort leaves out the points that miss the grid.
+                checked = [] if sorting or lattice.mode != "fill" else enumerate(places)
+                reached = (lattice.is_reached(axis, place.last) for axis, place in checked)
+                is_reached = functools.reduce(operator.and_, reached, True)
+                when(is_reached, lambda: patch.add_point(order, values, number, places))
+
             points.each(start, stop, add_point, lambda k: values.prefetch(k * width + patch.column))
 
         return add
 
     def of_piece(task: Any) -> None:
-        entries, (number, group) = Sorted(sorting, tiles.resolver(batch)), divide(task, groups)
+        entries, (number, group) = listed(), divide(task, groups)
         start = jnp.int64(number * piece)
         tile, last = (divide(entries.row(at), tiles.slices)[0] for at in (start, start + piece - 1))
 
@@ -199,7 +222,7 @@ def _kernel(
         when((tile == last) & (tile < batch * tiles.count), work)
 
     def of_tiles(task: Any) -> None:
-        entries, sums = Sorted(sorting, tiles.resolver(batch)), local(length, _SUMS, grid.faults)
+        entries, sums = listed(), local(length, _SUMS, grid.faults)
         (colour, own), add_points = divide(jnp.int64(task), tasks), adder(entries)
 
         def of_tile(item: Array) -> None:
@@ -260,7 +283,8 @@ def spread(
     (batch, count, channels), working = values.shape, working_dtype(values.dtype)
     group = spreading.channels // (1 + (working.kind == "c"))
     values = jnp.pad(values, [(0, 0), (0, 0), (0, -channels % group)])
-    sorting = spreading.tiles.sort(target, lattice, parts, np.finfo(working).dtype)
+    tiles, real = spreading.tiles, np.finfo(working).dtype
+    sorting = tiles.sort(target, lattice, parts, real) if tiles.count * tiles.slices > 1 else None
     patches = max(1, batch * count // spreading.piece * (values.shape[-1] // group))
     results = [
         jax.ShapeDtypeStruct((batch, *lattice.shape, values.shape[-1]), working),
