@@ -13,8 +13,9 @@
 #
 # An MRI scanner does not measure pixels. Each of its samples is a sum over the whole image, at one
 # spatial frequency. The path that it takes through the frequencies is its *trajectory*. This
-# notebook simulates a spiral trajectory with `jaxops.phasor_sum`, reconstructs the image, and then
-# follows a gradient to a spiral that gives a better image from as many samples.
+# notebook simulates a spiral scan of 256 × 256 pixels with eight coils, using `jaxops.nufft2`. It
+# reconstructs the image with `jaxops.nufft1`, and then follows a gradient to a spiral that gives a
+# better image from as many samples.
 
 # %%
 import jax
@@ -28,67 +29,89 @@ from scipy.sparse.linalg import LinearOperator, cg
 import jaxops
 
 # %% [markdown]
-# ## The head
+# ## The head and the coils
 #
 # The image is scikit-image's copy of the head phantom of L. A. Shepp and B. F. Logan ("The Fourier
-# reconstruction of a head section", 1974). We keep the pixels inside an ellipse around the skull.
+# reconstruction of a head section", 1974). We solve for the pixels inside an ellipse around the
+# skull. Eight coils stand in a ring, and each sees the near side best. Together they make up for
+# gaps in the trajectory.
 #
 # A real magnet is not even, so each pixel's signal is off tune by some hertz. This is called
-# *off-resonance*, and it blurs a spiral scan unless the model includes it. Each pixel therefore has
-# three coordinates: `x` and `y`, in widths of the image, and its off-resonance.
+# *off-resonance*, and it blurs a spiral scan unless the model includes it.
 
 # %%
-SIZE = 48
-phantom = skimage.transform.resize(skimage.data.shepp_logan_phantom(), (SIZE, SIZE))
-y, x = (np.mgrid[:SIZE, :SIZE] + 0.5) / SIZE - 0.5
+SIZE = 256
+COILS = 8
+y, x = (np.mgrid[:SIZE, :SIZE] - SIZE // 2) / SIZE  # In widths of the image.
 inside = np.hypot(x / 0.37, y / 0.48) < 1
+phantom = skimage.transform.resize(skimage.data.shepp_logan_phantom(), (SIZE, SIZE))
+head = (inside * phantom).astype(np.complex64)
 hertz = 80 * np.exp(-(x**2 + (y + 0.2) ** 2) / 0.05)
 
-head = phantom[inside].astype(np.complex64)
-points = np.stack([x[inside], y[inside], hertz[inside]], axis=1, dtype=np.float32)
+coils = 1 / (x + 1j * y - 0.75 * np.exp(2j * np.pi * np.arange(COILS) / COILS)[:, None, None])
+coils = (inside * coils / np.linalg.norm(coils, axis=0)).astype(np.complex64)
 
 # %% [markdown]
-# ## The scan
+# ## The spiral
 #
-# The spiral has four arms, and the scanner reads each in 10 ms. A sample has three coordinates too:
-# two spatial frequencies and its time. The phase of a pixel in a sample, in cycles, is the dot
-# product of the two triples.
+# The scanner reads each arm of the spiral in 10 ms. The trajectory is in radians per pixel, from -π
+# to π, which is the unit of the non-uniform FFTs.
 #
 # `strides` holds the ten parameters that we will tune. They set how far the spiral moves outward in
 # each tenth of an arm. Zeros give evenly spaced turns.
 
 # %%
-ARMS, SAMPLES, TURNS, SECONDS = 4, 260, 4.5, 0.01  # The last three are for one arm.
-progress = np.linspace(0, 1, SAMPLES)
+ARMS, SAMPLES, TURNS, SECONDS = SIZE // 16, 8 * SIZE, 2.5, 0.01  # The last three are for one arm.
+progress = np.tile((np.arange(SAMPLES) + 0.5) / SAMPLES, ARMS)
 covered = np.clip(10 * progress[:, None] - np.arange(10), 0, 1)  # How much of each tenth is done.
-angles = 2 * np.pi * (TURNS * progress + np.arange(ARMS)[:, None] / ARMS)
+angles = 2 * np.pi * (TURNS * progress + np.repeat(np.arange(ARMS), SAMPLES) / ARMS)
+times = SECONDS * progress
 
 
 @jax.jit
 def spiral(strides):
-    radius = SIZE / 2 * jnp.sum(covered * jax.nn.softmax(strides), axis=1)
-    time = np.broadcast_to(SECONDS * progress, angles.shape)
-    return jnp.stack([radius * np.cos(angles), radius * np.sin(angles), time], -1).reshape(-1, 3)
+    radius = np.pi * jnp.sum(covered * jax.nn.softmax(strides), axis=1)
+    return radius * np.stack([np.sin(angles), np.cos(angles)])
 
 
 even = np.zeros(10, np.float32)
-print(f"There are {ARMS * SAMPLES} samples for {len(points)} pixels.")
+print(f"Each of {COILS} coils takes {len(times)} samples of {inside.sum()} pixels.")
 
 # %% [markdown]
-# `phasor_sum(c, x, freq)` adds `c[j] * exp(2j*pi * dot(freq[m], x[j]))` over `j`, for each `m`.
-# That is the scan. Its *adjoint* takes samples back to pixels. It is the same sum, with the two
-# sets of coordinates swapped and the opposite sign.
-
+# ## The scan
+#
+# `nufft2(image, ky, kx)` adds `image[m, n] * exp(-1j * (ky[j] * m + kx[j] * n))` over the pixels,
+# for each sample `j`, with `m` and `n` counted from the centre. That is a scan without
+# off-resonance. `nufft1` is its *adjoint*, which takes samples back to pixels.
+#
+# Off-resonance adds the factor `exp(-2j*pi * hertz * time)`, which depends on both the pixel and
+# the sample. The usual remedy is *time segmentation*: scan the image as it is at a few fixed
+# moments, and blend those scans for each sample. Least squares gives the blend.
 
 # %%
-@jax.jit
-def scan(image, trajectory):
-    return jaxops.phasor_sum(image, points, -trajectory)
+moments = SECONDS * np.array([0.05, 0.32, 0.68, 0.95])
+tones = np.linspace(0, hertz.max(), 32)[:, None]
+blend = np.linalg.lstsq(*(np.exp(-2j * np.pi * tones * t) for t in (moments, times)))[0]
+blend = blend.astype(np.complex64)  # [moments, samples]
+maps = coils[:, None] * jaxops.phasor(-moments[:, None, None], hertz)  # [coils, moments, y, x]
+
+# %% [markdown]
+# Coils and moments are leading axes, so one call does 32 transforms, which share the work on the
+# points. A looser `eps` than the default makes them faster, and is still more exact than the blend.
+
+# %%
+EPS = 1e-3
 
 
 @jax.jit
-def adjoint(samples, trajectory):
-    return jaxops.phasor_sum(samples, trajectory, points)
+def scan(image, trajectory, maps):
+    return jnp.sum(blend * jaxops.nufft2(maps * image, *trajectory, eps=EPS), axis=1)
+
+
+@jax.jit
+def adjoint(samples, trajectory, maps):
+    images = jaxops.nufft1(head.shape, blend.conj() * samples[:, None], *trajectory, eps=EPS)
+    return jnp.sum(maps.conj() * images, axis=(0, 1))
 
 
 # %% [markdown]
@@ -96,28 +119,31 @@ def adjoint(samples, trajectory):
 #
 # We look for the image whose scan best matches the samples, with a small penalty on its energy,
 # which is its sum of squares. That is a linear system. SciPy's conjugate gradient method solves it
-# by calling the two sums in turn. The samples here have no noise.
+# by calling the two transforms in turn. Samples crowd at the centre of a spiral, so each is
+# weighted by the area around it, which saves many iterations. The samples here have no noise.
 
 # %%
-PENALTY = 200.0
+PENALTY = 0.003
+areas = (np.pi / 4 * progress / progress.sum()).astype(np.float32)
 
 
-def reconstruct(scan, adjoint, trajectory):
+def reconstruct(trajectory):
     """Scans the head, and returns the image that the samples give."""
 
     def there_and_back(image):
-        return np.asarray(adjoint(scan(image, trajectory), trajectory))
+        samples = np.asarray(scan(image.reshape(head.shape), trajectory, maps))
+        return np.ravel(adjoint(areas * samples, trajectory, maps))
 
-    shape = len(head), len(head)
+    shape = head.size, head.size
     system = LinearOperator(shape, lambda v: there_and_back(v) + PENALTY * v, dtype=head.dtype)
-    return cg(system, there_and_back(head), maxiter=10)[0]
+    return cg(system, there_and_back(head), maxiter=12)[0].reshape(head.shape)
 
 
 def error(image):
     return np.linalg.norm(image - head) / np.linalg.norm(head)
 
 
-first = reconstruct(scan, adjoint, spiral(even))
+first = reconstruct(spiral(even))
 print(f"With evenly spaced turns, the image is off by {error(first):.1%}.")
 
 # %% [markdown]
@@ -125,92 +151,84 @@ print(f"With evenly spaced turns, the image is off by {error(first):.1%}.")
 #
 # The turns are too far apart for this image, so the reconstruction misses part of the head. A
 # better trajectory would see more of that part. So we scan the missed part alone, and move the
-# spiral in the direction that raises the energy of those samples. For this kind of reconstruction,
-# that is the steepest way to shrink the overlap of the missed part with the head.
+# spiral in the direction that raises the weighted energy of those samples. Once the solver has
+# converged, that is the steepest way to shrink the overlap of the missed part with the head.
 #
-# `jax.vjp` gives the direction. It differentiates `phasor_sum` in the trajectory, and pulls the
-# samples back to the ten parameters. JAX's convention for complex numbers asks for the conjugate.
-# We take six steps of falling length. The error is a bumpy function, so not every step lowers it.
+# `jax.grad` gives the direction. It differentiates `nufft2` in its points, and pulls the result
+# back to the ten parameters. Our solver stops early, so the direction is approximate, and helps
+# only for the first few steps. We take four, of falling length.
 
 
 # %%
-@jax.jit
-def uphill(strides, missed, samples):
-    _, pull_back = jax.vjp(lambda strides: scan(missed, spiral(strides)), strides)
-    (gradient,) = pull_back(samples.conj())
-    return gradient / jnp.linalg.norm(gradient)
+def energy(strides, image, weights, maps):
+    return jnp.sum(weights * jaxops.abs2(scan(image, spiral(strides), maps)))
 
 
-strides, images, directions = even, [first], []
-for length in np.geomspace(0.35, 0.07, 6, dtype=np.float32):
-    missed = head - images[-1]
-    directions.append(np.asarray(uphill(strides, missed, scan(missed, spiral(strides)))))
-    strides = strides + length * directions[-1]
-    images.append(reconstruct(scan, adjoint, spiral(strides)))
+uphill = jax.jit(jax.grad(energy))
+
+strides, images = even, [first]
+for length in np.geomspace(0.5, 0.2, 4, dtype=np.float32):
+    gradient = np.asarray(uphill(strides, head - images[-1], areas, maps))
+    strides = strides + length * gradient / np.linalg.norm(gradient)
+    images.append(reconstruct(spiral(strides)))
 print("Error at each step:", ", ".join(f"{error(image):.1%}" for image in images))
 
 # %% [markdown]
-# The tuned spiral packs its turns closer at the middle frequencies, and spreads them at the centre
-# and the rim. The false arcs across the skull fade. It is tuned for this one image, though. A real
-# design would average over many, and would respect how fast the scanner can change direction.
+# The tuned spiral packs its turns closer at the middle frequencies, and spreads them at the rim.
+# The false arcs across the head fade. It is tuned for this one image, though. A real design would
+# average over many, and would respect how fast the scanner can change direction.
 
 # %%
-fig, axes = plt.subplots(2, 3, figsize=(9, 6), dpi=80, layout="constrained")
+fig, axes = plt.subplots(2, 3, figsize=(10, 7), dpi=80, layout="constrained")
 titles = ["Phantom", f"Even: off by {error(first):.1%}", f"Tuned: off by {error(images[-1]):.1%}"]
 for ax, title, image in zip(axes[0], titles, [head, first, images[-1]]):
-    picture = np.zeros((SIZE, SIZE))
-    picture[inside] = np.abs(image)
-    ax.imshow(picture, cmap="gray", vmin=0, vmax=0.6)
+    ax.imshow(np.abs(image), cmap="gray", vmin=0, vmax=0.6)
     ax.set(title=title, xticks=[], yticks=[])
 axes[1, 0].plot([100 * error(image) for image in images], "o-")
-axes[1, 0].set(title="Error of the image", xlabel="step", ylabel="per cent")
+axes[1, 0].set(title="Error of the image", xlabel="step", ylabel="per cent", xticks=range(5))
 for ax, title, parameters in zip(axes[1, 1:], ["Even spiral", "Tuned spiral"], [even, strides]):
-    arms = np.asarray(spiral(parameters)).reshape(ARMS, SAMPLES, 3)
-    ax.plot(arms[..., 0].T, arms[..., 1].T, linewidth=0.8)
-    ax.set(title=title, xlabel="cycles across the image", aspect="equal")
+    ky, kx = np.asarray(spiral(parameters)).reshape(2, ARMS, SAMPLES)
+    ax.plot(kx.T, ky.T, color="silver", linewidth=0.5)
+    ax.plot(kx[0], ky[0])
+    ax.set(title=title, xlabel="radians per pixel", aspect="equal")
 plt.show()
 
 # %% [markdown]
-# ## Beside plain JAX
+# ## Beside the direct sum
 #
-# In plain JAX, one builds the matrix of all the phase factors once for each trajectory, and then
-# multiplies by it. At this size that is just as good: the phases are small enough for float32, and
-# the matrix fits in memory. It gives the same image and the same direction.
-
+# `phasor_sum` adds up every term, so it needs neither a grid nor time segmentation. Each pixel has
+# three coordinates: `y`, `x` and its off-resonance. Each sample has three too: two spatial
+# frequencies and its time. Their dot product is the phase, in cycles.
+#
+# That is too much work for every step of a solver, but it is a good check. We compare one sample in
+# a hundred, and the gradient of their energy.
 
 # %%
-@jax.jit
-def matrix(strides):
-    return jnp.exp(-2j * np.pi * jnp.dot(spiral(strides), points.T, precision="highest"))
+some = np.arange(len(times)) % 101 == 0
+pixels = np.stack([SIZE * y[inside], SIZE * x[inside], hertz[inside]], 1, dtype=np.float32)
+missed = head - first
 
 
-@jax.jit
-def plain_scan(image, matrix):
-    return jnp.dot(matrix, image, precision="highest")
+def direct_energy(strides, seen):
+    ky, kx = spiral(strides)[:, some] / (2 * np.pi)
+    samples = jaxops.phasor_sum(seen, pixels, -jnp.stack([ky, kx, times[some]], 1))
+    return jnp.sum(areas[some] * jaxops.abs2(samples)), samples
 
 
-@jax.jit
-def plain_adjoint(samples, matrix):
-    return jnp.dot(samples.conj(), matrix, precision="highest").conj()
+def gap(ours, direct):
+    return np.linalg.norm(np.subtract(ours, direct)) / np.linalg.norm(direct)
 
 
-def energy(strides, missed):
-    return jnp.sum(jnp.abs(plain_scan(missed, matrix(strides))) ** 2)
+seen = (coils * missed)[:, inside]
+gradient, samples = jax.jit(jax.grad(direct_energy, has_aux=True))(even, seen)
+samples_gap = gap(np.asarray(scan(missed, spiral(even), maps))[:, some], samples)
+gradient_gap = gap(uphill(even, missed, some * areas, maps), gradient)
 
-
-plain_image = reconstruct(plain_scan, plain_adjoint, matrix(strides))
-plain_gradient = np.asarray(jax.jit(jax.grad(energy))(even, head - first))
-image_gap = np.linalg.norm(plain_image - images[-1]) / np.linalg.norm(head)
-direction_gap = np.linalg.norm(plain_gradient / np.linalg.norm(plain_gradient) - directions[0])
-
-print(f"Tuned error: jaxops {error(images[-1]):.1%}, plain JAX {error(plain_image):.1%}")
-print(f"The images differ by {image_gap:.1e}, and the first directions by {direction_gap:.1e}.")
-print(f"The matrix takes {matrix(strides).nbytes / 1e6:.0f} MB.")
+print(f"The samples differ by {samples_gap:.1e}, and the gradients by {gradient_gap:.1e}.")
+print(f"The matrix of all the phases would take {8 * len(times) * len(pixels) / 1e9:.1f} GB.")
 assert error(images[-1]) < 0.85 * error(first)
-assert image_gap < 1e-2 and direction_gap < 1e-2
+assert samples_gap < 1e-2 and gradient_gap < 1e-2
 
 # %% [markdown]
-# The reason to use `phasor_sum` is size. For 256 × 256 pixels and 50,000 samples, the matrix would
-# take 26 GB. `phasor_sum` never stores it, for the value or for the gradient. It still computes
-# every term, though. For large scans with little off-resonance, a non-uniform FFT library does far
-# less work.
+# Most of the difference comes from the blend, and more moments would shrink it. Plain JAX would
+# build the matrix of all the phases, which neither op stores, for the value or for the gradient.

@@ -12,7 +12,8 @@
 # # A tour of jaxops
 #
 # This tour calls the basic ops, and shows how they work with `jit`, `vmap` and `grad`. The other
-# notebooks put the larger ones to work: `phasor_sum` in [MRI](mri.ipynb), `rotate` in a
+# notebooks put the larger ones to work: `nufft1`, `nufft2` and `phasor_sum` in [MRI](mri.ipynb),
+# `spread` and `interpolate` in a [particle-mesh simulation](particle_mesh.ipynb), `rotate` in a
 # [rotary embedding](rotary.ipynb), `gather_reduce` and `segment_softmax` in a
 # [graph network](graph_attention.ipynb), and `accelerate` and `scatter_add` in an
 # [embedding table](embedding.ipynb).

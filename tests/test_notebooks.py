@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import runpy
 import sys
 from pathlib import Path
 
@@ -13,21 +12,28 @@ import pytest
 import skimage.data
 from PIL import ExifTags, Image
 
+from cases import THOROUGH
 from processes import finish, start_python
 
 ROOT = Path(__file__).resolve().parents[1]
 NOTEBOOKS = ROOT / "notebooks"
 NAMES = sorted({path.stem for path in NOTEBOOKS.iterdir() if path.suffix in (".py", ".ipynb")})
+SMALLER = {"mri": {"SIZE": 80}, "particle_mesh": {"SIZE": 32, "UPDATES": 200}}
+"""The constants that a quick run changes. The notebooks' assertions hold at these sizes too."""
 
 
 @pytest.fixture
 def run(monkeypatch, tmp_path):
-    """``run(name, *args)`` runs a script in this process, which has already imported JAX."""
+    """``run(name, *args, **constants)`` runs a script in this process, which has imported JAX."""
 
-    def run(name, *args):
-        script = str(NOTEBOOKS / f"{name}.py")
-        monkeypatch.setattr(sys, "argv", [script, *args])
-        runpy.run_path(script, run_name="__main__")
+    def run(name, *args, **constants):
+        script = NOTEBOOKS / f"{name}.py"
+        source = script.read_text(encoding="utf-8")
+        for constant, value in constants.items():
+            source, count = re.subn(rf"(?m)^{constant} = \d+$", f"{constant} = {value}", source)
+            assert count == 1, f"{name} must set {constant} once, on a line of its own."
+        monkeypatch.setattr(sys, "argv", [str(script), *args])
+        exec(compile(source, script, "exec"), {"__name__": "__main__"})
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # A script lifts it.
@@ -56,7 +62,7 @@ def psnrs(stdout):
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "hologram"])
 def test_notebook_runs(name, run):
-    run(name)
+    run(name, **({} if THOROUGH else SMALLER.get(name, {})))
 
 
 @pytest.mark.parametrize("name", NAMES)
