@@ -40,8 +40,8 @@ def _taps(problem: Problem) -> int:
 
 # On a CPU.
 
-_PATCH_BYTES = 2**18
-"""A patch lies on the stack, and in a core's second cache."""
+_PATCH_BYTES = {1: 2**15, 2: 2**16, 3: cpu_spread.STACK_BYTES}
+"""For each rank, the size of a patch. A cube needs a large one, or its margin outweighs its tile."""
 _TASK_TERMS = 2**17
 """About how many multiply-adds make a task worth its start."""
 _CPU_CACHED_BYTES = 2**21
@@ -51,7 +51,9 @@ def _cpu_channels(problem: Problem) -> int:
     """The real numbers of a cell in one patch. Those of a row of taps should fit the registers."""
     lattice, step = problem.lattice, problem.width // problem.channels
     least_cells = (3 * lattice.taps) ** lattice.rank
-    most = max(1, min(48 // lattice.taps, _PATCH_BYTES // 8 // least_cells) // step) * step
+    most = (
+        max(1, min(48 // lattice.taps, cpu_spread.STACK_BYTES // 8 // least_cells) // step) * step
+    )
     if problem.width <= most:
         return problem.width
     return 2 ** (most.bit_length() - 1)
@@ -64,7 +66,7 @@ def _cpu_tiles(problem: Problem) -> CpuTiles:
     cell_bytes, counts = 8 * _cpu_channels(problem), [1] * lattice.rank
     wanted = min(problem.count * _cost_on_cpu(problem) // _TASK_TERMS, 32 * 2**lattice.rank)
     whole = math.prod(reach + margin for reach in reaches)
-    if whole * cell_bytes <= _PATCH_BYTES and (wanted < 4 or problem.count >= 16 * whole):
+    if whole * cell_bytes < cpu_spread.STACK_BYTES and (wanted < 4 or problem.count >= 16 * whole):
         return CpuTiles(tuple(counts))  # Its pieces are enough for the threads, and need no sort.
     # A lone point costs a whole patch, and finding an empty tile as much as 100 cells of one.
     if whole > 400 * problem.count:
@@ -72,7 +74,7 @@ def _cpu_tiles(problem: Problem) -> CpuTiles:
     while True:
         sides = [math.ceil(reach / count) for reach, count in zip(reaches, counts)]
         size = math.prod(side + margin for side in sides) * cell_bytes
-        is_small = size <= _PATCH_BYTES // 2 ** (3 - lattice.rank) // (1 + (lattice.rank < 3))
+        is_small = size < _PATCH_BYTES[lattice.rank]
         least = max(2 * margin, 8) if is_small else max(margin, 1)
         finer = [min(2 * n, reach // least // 2 * 2) for reach, n in zip(reaches, counts)]
         free = [axis for axis in range(lattice.rank) if finer[axis] > counts[axis]]
@@ -106,7 +108,8 @@ def _cpu_spreading(problem: Problem) -> cpu_spread.Spreading:
         if method.tiles.count == 1
         else piece
     )
-    return cpu_spread.Spreading(method.tiles, method.channels, piece)
+    tasks = method.tasks if method.fits_stack(problem.lattice) else 32
+    return cpu_spread.Spreading(method.tiles, method.channels, piece, tasks)
 
 
 # On a GPU.

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 from jax import export
@@ -22,10 +21,8 @@ _FEW_TERMS = 1024
 """With fewer points or modes the error varies much from one source to the next."""
 
 
-def fine_size(size: Any, oversampling: float = 2) -> Any:
+def fine_size(size: int, oversampling: float = 2) -> int:
     """An even length with no prime factor above 5, which suits an FFT."""
-    if export.is_symbolic_dim(size):
-        return 2 * size + _FEW_MODES // 2
     least = max(math.ceil(size * oversampling), min(4 * size, _FEW_MODES), 2)
     powers = itertools.product(range(least.bit_length()), repeat=2)
     odd = (3**a * 5**b for a, b in powers if 3**a * 5**b < 2 * least)
@@ -45,8 +42,7 @@ def choose(target: Target, modes: Modes, count: int, dtype: np.dtype) -> Transfo
     rounding half of that. The rest is for chance, which counts most where the points are clustered.
     """
     shape, eps = modes.shape, min(modes.eps, 0.03)
-    is_static = not any(map(export.is_symbolic_dim, (*shape, count)))
-    is_large = is_static and min(count, math.prod(shape)) >= _FEW_TERMS
+    is_large = not export.is_symbolic_dim(count) and min(count, math.prod(shape)) >= _FEW_TERMS
     error, options = eps * (1 if is_large else 0.5) / math.sqrt(len(shape)), []
     for oversampling in _OVERSAMPLINGS if is_large else [2.0]:
         window = narrowest(error, oversampling)
@@ -56,7 +52,7 @@ def choose(target: Target, modes: Modes, count: int, dtype: np.dtype) -> Transfo
     if is_large:
         options.sort(key=lambda option: _cost(target, count, option[0].stencil.taps, option[1]))
     window, fine = options[0]
-    is_pruned = target.platform in ("cuda", "rocm") and is_static and math.prod(fine) >= 2**22
+    is_pruned = target.platform in ("cuda", "rocm") and math.prod(fine) >= 2**22
     return Transform(
         modes, with_least_degree(window, min(error, 1.3 * window.error)), fine, is_pruned
     )

@@ -75,7 +75,7 @@ def interpolate(
     fill: Array | None,
     dtype: np.dtype,
 ) -> list[Array]:
-    """The values for each order."""
+    """The values for each order. A grid with no cells stands for one of zeros."""
     working, (batch, count, _) = working_dtype(grid.dtype), parts[0].shape
     places, table = _locate(target, lattice, parts, working), lax.collapse(grid, 1, -1)
     numbers = lax.GatherDimensionNumbers((2,), (1,), (1,), (0,), (0,))
@@ -88,7 +88,7 @@ def interpolate(
         return [total + _scaled(weight, rows) for total, weight in zip(sums, weights)]
 
     zeros = [jnp.zeros((batch, count, grid.shape[-1]), working)] * len(orders)
-    sums = _over_taps(lattice, _UNROLLED, add, zeros)
+    sums = zeros if 0 in grid.shape else _over_taps(lattice, _UNROLLED, add, zeros)
     if fill is not None:
         outside = lattice.beyond_edges(places, orders)
         sums = [filled(x, outside[k][..., None], fill[:, None]) for x, k in zip(sums, orders)]

@@ -5,7 +5,7 @@ in a further pass. So with ``iflag=1`` the mode ``k`` has the frequency ``-k`` i
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,22 +25,22 @@ class Modes(NamedTuple):
 
     def numbers(self, axis: int) -> Array:
         """The ``k`` of each mode on an axis."""
-        size = _int(self.shape[axis])
-        index = lax.iota(np.int32, self.shape[axis])
+        size = self.shape[axis]
+        index = lax.iota(np.int32, size)
         if self.modeord:
             return jnp.where(index < size - size // 2, index, index - size)
         return index - size // 2
 
-    def _leading(self, axis: int) -> Any:
+    def _leading(self, axis: int) -> int:
         """How many modes of an axis lie at the start of the FFT. The others lie at its end."""
         size = self.shape[axis]
         return size // 2 + 1 if self.iflag > 0 else size - size // 2
 
     def _placed(self, modes: Array, lengths: Sequence[int]) -> Array:
         """The modes in the FFT's order, with zeros between them that make up these lengths."""
-        for axis, (size, length) in enumerate(zip(map(_int, self.shape), lengths)):
-            place, leading = lax.iota(np.int32, length), _int(self._leading(axis))
-            frequency = jnp.where(place < leading, place, place - _int(length))
+        for axis, (size, length) in enumerate(zip(self.shape, lengths)):
+            place, leading = lax.iota(np.int32, length), self._leading(axis)
+            frequency = jnp.where(place < leading, place, place - length)
             k = -self.iflag * frequency
             index = jnp.where(k < 0, k + size, k) if self.modeord else k + size // 2
             index = jnp.where(frequency >= leading - size, index, size)
@@ -51,7 +51,7 @@ class Modes(NamedTuple):
         """The transpose of `_placed`."""
         for axis, length in enumerate(spectrum.shape[_FIRST:]):
             frequency = -self.iflag * self.numbers(axis)
-            place = jnp.where(frequency < 0, frequency + _int(length), frequency)
+            place = jnp.where(frequency < 0, frequency + length, frequency)
             spectrum = jnp.take(spectrum, place, _FIRST + axis, mode="clip")
         return spectrum
 
@@ -79,8 +79,3 @@ class Modes(NamedTuple):
             kept = grid[..., :leading], grid[..., length - self.shape[axis] + leading :]
             grid = jnp.moveaxis(jnp.concatenate(kept, -1), -1, _FIRST)
         return self._picked(grid)
-
-
-def _int(size: Any) -> Array:
-    """A size, which may be symbolic."""
-    return jnp.asarray(size, np.int32)

@@ -210,3 +210,14 @@ class Lattice:
 def filled(total: Array, weight: Array, fill: Array) -> Array:
     """`total` with the share of the fill value. At a weight of 0 even a NaN adds nothing."""
     return jnp.where(weight == 0, total, total + weight * fill)
+
+
+def digits(
+    number: Any, sizes: Sequence[int], divide: Callable[..., Any] = lambda a, b: (a // b, a % b)
+) -> list[Any]:
+    """A flat index as one on each axis of this shape, with one more in front for what is left."""
+    found = []
+    for size in reversed(sizes):
+        number, digit = divide(number, size)
+        found.append(digit)
+    return [number, *reversed(found)]

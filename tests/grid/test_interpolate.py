@@ -141,6 +141,32 @@ def test_a_bfloat16_gradient_is_rounded_once(implementation):
     np.testing.assert_array_equal(np.float32(gradient), [2000, 2000, 0])
 
 
+@pytest.mark.parametrize(
+    ("grid", "slope"),
+    [(np.array([[1, -1], [300, -298]], jnp.bfloat16), 2), (np.float16([-6e4, 6e4]), 120000)],
+)
+def test_slopes_are_not_rounded_to_16_bits(grid, slope):
+    assert jax.grad(lambda x: interpolate(grid, x).astype("f4").sum())(np.float32([0.5])) == slope
+
+
+def test_the_default_fill_is_no_transfer():
+    grid, points = jax.device_put((T, line(2.75)))
+    interpolate(grid, points)
+    with jax.transfer_guard("disallow"):
+        values = interpolate(grid, points)
+    assert values == 2
+
+
+def test_few_points_move_no_large_grid():
+    def loss(fill, grid, points):
+        return interpolate(grid, points, fill_value=fill).sum()
+
+    grids, points = jax.ShapeDtypeStruct((8, 512, 512), "f4"), jax.ShapeDtypeStruct((10, 2), "f4")
+    mapped = jax.vmap(jax.value_and_grad(loss), (None, 0, None))
+    compiled = jax.jit(mapped).lower(1.0, grids, points).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 512 * 512
+
+
 @on_every_route
 def test_a_crowded_cell_does_not_drift(implementation):
     count = 2**15 if (implementation, jax.default_backend()) == ("pallas", "cpu") else 2**20
@@ -176,6 +202,7 @@ def test_dtypes():
     assert interpolate(np.arange(3), points).dtype == spread(1, points, 3).dtype == np.float32
     assert interpolate(T + 1j, points, fill_value=1j).dtype == np.complex64
     assert interpolate(T.astype("f2"), points.astype("f8")).dtype == np.float16
+    assert (spread(1.0, points, 3) * jnp.bfloat16(2)).dtype == jnp.bfloat16
     with jax.enable_x64(True):
         assert interpolate(T, points).dtype == spread(T[:1], points, 3).dtype == np.float32
         assert interpolate(T, points.astype("f8"), fill_value=1.0).dtype == np.float32

@@ -1,7 +1,6 @@
 """The kernels on generated problems, with small configs and checks on every access."""
 
 import dataclasses
-import math
 import os
 import platform
 
@@ -25,6 +24,7 @@ from jaxops._kernels.gpu import spread as gpu_spread
 from jaxops._kernels.gpu.bins import Bins
 from jaxops._math.lattice import Lattice
 from jaxops._math.stencils import STENCILS
+from processes import run_python
 
 FACTOR, SEED = int(os.environ.get("JAXOPS_STACKS", 1)), int(os.environ.get("JAXOPS_SEED", 0))
 TOLERANCES = {"bfloat16": 4e-3, "float32": 2e-6, "complex64": 2e-6, "float64": 1e-13}
@@ -139,7 +139,7 @@ def test_gpu_kernels(number):
         check_spreading(rng, target, methods.Atomics(), *drawn)
 
 
-def test_the_tiles_of_a_cpu_never_overlap_within_a_colour_and_fit_the_stack(rng):
+def test_the_tiles_of_a_cpu_never_overlap_within_a_colour(rng):
     for _ in range(300):
         rank, taps = rng.integers(1, 4), rng.integers(1, 17)
         shape = tuple(int(2 ** rng.uniform(0, 24 / rank)) for _ in range(rank))
@@ -149,7 +149,6 @@ def test_the_tiles_of_a_cpu_never_overlap_within_a_colour_and_fit_the_stack(rng)
         method = choice.spreading(methods.Problem(lattice, *sizes, np.dtype("c8")), "llvm")
         for axis, count in enumerate(method.tiles.counts):
             assert count == 1 or (count % 2 == 0 and lattice.reach(axis) // count >= taps - 1)
-        assert method.length(lattice) * 8 <= 2**18 or math.prod(method.sides(lattice)) > 2**14
 
 
 @only_on_cpu
@@ -161,3 +160,24 @@ def test_the_cpu_kernels_compile_for_aarch64():
 
     specs = jax.ShapeDtypeStruct((50, 50), "f2"), jax.ShapeDtypeStruct((5000, 2), "f4")
     assert_compiles_for(AARCH64, gradient, *specs)
+
+
+SMALL_STACK = """
+import threading
+import jax, jaxops, numpy as np
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_cpu_enable_async_dispatch", False)
+zeros = np.zeros(9)
+transform = jax.jit(lambda c: jaxops.nufft1((13,) * 3, c, zeros, zeros, zeros, eps=1e-14))
+compiled, results = transform.lower(zeros).compile(), []
+threading.stack_size(2**19)
+thread = threading.Thread(target=lambda: results.append(np.asarray(compiled(zeros + 1))))
+thread.start(), thread.join()
+np.testing.assert_allclose(results[0], 9, rtol=1e-13)
+"""
+
+
+@only_on_cpu
+def test_the_widest_kernel_runs_on_a_small_stack(tmp_path):
+    run_python(SMALL_STACK, tmp_path)

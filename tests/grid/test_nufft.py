@@ -80,6 +80,32 @@ def test_float64_points_of_any_magnitude(rng):
         assert distance(nufft2(f, x, eps=1e-13), f @ waves(-frequencies(301), x)) <= 2e-13
 
 
+def test_numpy_float64_points_keep_all_their_bits_without_x64(rng):
+    x, f = rng.uniform(1e9, 2e9, 100), gaussian(rng, 1000)
+    assert distance(nufft2(f, x), f @ waves(-frequencies(1000), x)) <= 2e-6
+
+
+def test_lists_of_points_share_the_fft_of_their_modes(rng):
+    def loss(f, x):
+        return jaxops.abs2(jax.vmap(nufft2, (None, 0))(f, x)).sum()
+
+    x, f = angles(rng, 64, 3), gaussian(rng, 2**12)
+    compiled = jax.jit(jax.grad(loss)).lower(f, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 16 * 2 * f.nbytes
+    exact = np.exp(-1j * np.outer(frequencies(f.size), x.astype("f8")))
+    assert distance(compiled(f, x), 2 * exact @ (f @ exact).conj()) <= 4e-6
+
+
+def test_points_that_are_sharded_differently(rng):
+    mesh, points, f = cpu_mesh(AxisType.Explicit), angles(rng, 2, 8), gaussian(rng, 3, 4)
+    with jax.set_mesh(mesh):
+        values = nufft2(f, *place(mesh, points, (P(), P("x"))))
+        [rows] = place(mesh, [np.zeros((8, 2), "f4")], [P("x", "y")])
+        assert jaxops.spread(1.0, rows, (1, 1)) == 8
+    assert jax.typeof(values).sharding.spec == P("x")
+    assert_close(values, np.tensordot(f, fourier_matrix((3, 4), points, -1), 2))
+
+
 def test_the_fft_that_skips_lines(rng):
     """A GPU takes it for a large grid."""
     shape, points, c = (1030, 1021), angles(rng, 2, 8), gaussian(rng, 8)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from jaxops._kernels.cpu import interpolate_across_points
 from jaxops._kernels.cpu.points import Points, Tiles, counted_loop
 from jaxops._kernels.cpu.rows import Columns
 from jaxops._kernels.cpu.sort import Sorted
-from jaxops._kernels.cpu.stencil_rows import padded, row_weights, sum_of_taps, weights_of
+from jaxops._kernels.cpu.stencil_rows import padded, row_weights, sum_of_taps, tap_weights
 from jaxops._kernels.cpu.tasks.launch import launch
 from jaxops._kernels.cpu.tasks.program import (
     Buffer,
@@ -73,7 +73,7 @@ class _Reader:
         lattice, place = self.lattice, self.places[axis]
         stride = np.int64(lattice.stride(axis) * self.width)
         return Axis.of(
-            lattice, axis, place.last, stride, weights_of(lattice, axis, place, self.orders)
+            lattice, axis, place.last, stride, tap_weights(lattice, axis, place, self.orders)
         )
 
     def _sums(self, axes: list[Axis], offset: Any, length: int, unrolled: int) -> dict[Order, Any]:
@@ -85,11 +85,15 @@ class _Reader:
             offset,
         )
 
-    def by_taps(self, column: Any, length: int, unrolled: int) -> list[Array]:
-        """Some channels of each order, with a load for each tap."""
+    def by_taps(self, length: int, unrolled: int) -> Callable[[Any], list[Array]]:
+        """Finds `length` channels of each order from a column on, with a load for each tap."""
         axes = list(map(self._axis, range(self.lattice.rank)))
-        sums = self._sums(axes, self.first + column, length, unrolled)
-        return [sums[order][0] for order in self.orders]
+
+        def read(column: Any) -> list[Array]:
+            sums = self._sums(axes, self.first + column, length, unrolled)
+            return [sums[order][0] for order in self.orders]
+
+        return read
 
     def by_rows(self) -> list[Array]:
         """All channels of each order. Away from the edges, one load takes the last axis's taps."""
@@ -100,10 +104,10 @@ class _Reader:
         starts = {axis: self.places[axis].last.astype(np.int64) - (taps - 1) for axis in plain}
         spans = [*[taps] * last_axis, math.ceil(length / width)]
         if any(lattice.shape[axis] < spans[axis] for axis in plain):
-            return self.by_taps(0, width, 0)
+            return self.by_taps(width, 0)(0)
 
         def plain_axis(axis: int) -> Axis:
-            weights = weights_of(lattice, axis, self.places[axis], self.orders)
+            weights = tap_weights(lattice, axis, self.places[axis], self.orders)
             return Axis(lambda tap: (tap * (lattice.stride(axis) * width), None), weights)
 
         def inside() -> list[Array]:
@@ -116,7 +120,7 @@ class _Reader:
 
         fits = (x.astype(np.uint64) <= lattice.shape[k] - spans[k] for k, x in starts.items())
         is_inside = functools.reduce(operator.and_, fits)
-        return branch(is_inside, inside, lambda: self.by_taps(0, width, 8))
+        return branch(is_inside, inside, lambda: self.by_taps(width, 8)(0))
 
 
 def _kernel(
@@ -154,14 +158,10 @@ def _kernel(
                 lambda: dict.fromkeys(orders, jnp.zeros((), working)),
             )
 
-        def of_block(block: Any) -> None:
-            column = columns.block(block)[0]
-            write(column, reader.by_taps(column, columns.length, reading.unrolled // 4))
-
         if lattice.taps * width <= most:
-            write(0, reader.by_rows())
-        else:
-            each(0, columns.blocks, of_block)
+            return write(0, reader.by_rows())
+        read = reader.by_taps(columns.length, reading.unrolled // 4)
+        each(0, columns.blocks, lambda k: write(column := columns.block(k)[0], read(column)))
 
     def prefetch(number: Array) -> None:
         for result in results:

@@ -21,7 +21,7 @@ from jax import Array, lax
 from jaxops._core.target import Processor, Target
 from jaxops._kernels.cpu.points import Points, Tiles, counted_loop
 from jaxops._kernels.cpu.sort import Sorted
-from jaxops._kernels.cpu.stencil_rows import padded, row_weights, weights_of
+from jaxops._kernels.cpu.stencil_rows import padded, row_weights, tap_weights
 from jaxops._kernels.cpu.tasks.launch import launch
 from jaxops._kernels.cpu.tasks.program import (
     Buffer,
@@ -36,10 +36,12 @@ from jaxops._kernels.cpu.tasks.program import (
 )
 from jaxops._kernels.taps import Axis, Walk
 from jaxops._math.dtypes import working_dtype
-from jaxops._math.lattice import Lattice, Order, Place
+from jaxops._math.lattice import Lattice, Order, Place, digits
 
 _SUMS = np.dtype(np.float64)
 _LANES = 8
+STACK_BYTES = 2**18
+"""A larger patch does not lie on the stack, but after those of the pieces."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,14 +69,8 @@ class Spreading:
         """The numbers in a patch, with room for a last row that is padded."""
         return (math.prod(self.sides(lattice)) * self.channels + 2 * _LANES) // _LANES * _LANES
 
-
-def _digits(number: Any, sizes: Sequence[int]) -> list[Any]:
-    """The digits of a number, with one more in front for what is left."""
-    digits = []
-    for size in reversed(sizes):
-        number, digit = divide(number, size)
-        digits.append(digit)
-    return [number, *reversed(digits)]
+    def fits_stack(self, lattice: Lattice) -> bool:
+        return self.length(lattice) * _SUMS.itemsize <= STACK_BYTES
 
 
 class _Patch:
@@ -86,7 +82,7 @@ class _Patch:
         self.lattice, self.column, self.sums = lattice, column, sums
         self.channels, sides = spreading.channels, spreading.sides(lattice)
         self.strides = [math.prod(sides[k + 1 :]) * self.channels for k in range(lattice.rank)]
-        self.member, *own = _digits(tile, spreading.tiles.counts)
+        self.member, *own = digits(tile, spreading.tiles.counts, divide)
         self.starts, self.stops = (
             [spreading.tiles.start(lattice, axis, index + k) for axis, index in enumerate(own)]
             for k in (0, 1)
@@ -103,7 +99,7 @@ class _Patch:
             row = lax.concatenate([row, np.zeros(spare, _SUMS)], 0)
 
         def axis_of(axis: int) -> Axis:
-            weights = weights_of(lattice, axis, places[axis], [order])
+            weights = tap_weights(lattice, axis, places[axis], [order])
             return Axis(lambda tap: (tap * self.strides[axis], None), weights)
 
         def add(offset: Array, weight: Array | None, _: None) -> None:
@@ -189,6 +185,10 @@ def _kernel(
     of_a_colour = [batch, *(own // step for own, step in zip(tiles.counts, colours)), groups]
     tasks = min(math.prod(of_a_colour), spreading.tasks)
 
+    def stored(number: Any) -> Buffer:
+        address = pieces.address + number * length * _SUMS.itemsize
+        return dataclasses.replace(pieces, address=address, shape=(length,))
+
     def listed() -> Any:
         return Sorted(sorting, tiles.resolver(batch)) if sorting else _Unsorted(count)
 
@@ -213,22 +213,22 @@ def _kernel(
         tile, last = (divide(entries.row(at), tiles.slices)[0] for at in (start, start + piece - 1))
 
         def work() -> None:
-            sums = dataclasses.replace(
-                pieces, address=pieces.address + task * length * _SUMS.itemsize, shape=(length,)
-            )
-            patch = _Patch(spreading, lattice, tile, group * spreading.channels, sums)
+            patch = _Patch(spreading, lattice, tile, group * spreading.channels, stored(task))
             adder(entries)(patch, start, start + piece)
 
         when((tile == last) & (tile < batch * tiles.count), work)
 
     def of_tiles(task: Any) -> None:
-        entries, sums = listed(), local(length, _SUMS, grid.faults)
-        (colour, own), add_points = divide(jnp.int64(task), tasks), adder(entries)
+        entries, (colour, own) = listed(), divide(jnp.int64(task), tasks)
+        add_points, is_stored = adder(entries), not spreading.fits_stack(lattice)
+        sums = (
+            stored(whole_pieces * groups + own) if is_stored else local(length, _SUMS, grid.faults)
+        )
 
         def of_tile(item: Array) -> None:
-            _, tile, *indices, group = _digits(item, of_a_colour)
+            _, tile, *indices, group = digits(item, of_a_colour, divide)
             for index, offset, step, size in zip(
-                indices, _digits(colour, colours)[1:], colours, tiles.counts
+                indices, digits(colour, colours, divide)[1:], colours, tiles.counts
             ):
                 tile = tile * size + index * step + offset
             start, stop = (entries.first_of((tile + k) * tiles.slices) for k in (0, 1))
@@ -285,7 +285,11 @@ def spread(
     values = jnp.pad(values, [(0, 0), (0, 0), (0, -channels % group)])
     tiles, real = spreading.tiles, np.finfo(working).dtype
     sorting = tiles.sort(target, lattice, parts, real) if tiles.count * tiles.slices > 1 else None
-    patches = max(1, batch * count // spreading.piece * (values.shape[-1] // group))
+    groups = values.shape[-1] // group
+    tasks = (
+        1 if spreading.fits_stack(lattice) else min(spreading.tasks, batch * tiles.count * groups)
+    )
+    patches = batch * count // spreading.piece * groups + tasks
     results = [
         jax.ShapeDtypeStruct((batch, *lattice.shape, values.shape[-1]), working),
         jax.ShapeDtypeStruct((patches, spreading.length(lattice)), _SUMS),

@@ -25,7 +25,7 @@ def row_weights(lattice: Lattice, place: Place, order: int, channels: int = 1) -
     return evaluate(np.repeat(table, channels, 1), place.fraction)
 
 
-def weights_of(
+def tap_weights(
     lattice: Lattice, axis: int, place: Place, orders: Iterable[Order]
 ) -> dict[int, list[Array]]:
     """The `Axis.weights` that these derivatives need, from one vector for each."""

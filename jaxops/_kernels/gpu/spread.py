@@ -23,9 +23,9 @@ from jaxops._kernels.gpu.access import Channels, load_offset, load_vectors, stor
 from jaxops._kernels.gpu.bins import Binned, Bins
 from jaxops._kernels.gpu.threads.launch import launch_tree, real_view
 from jaxops._kernels.gpu.threads.program import VECTOR_BYTES, WARP, Buffer, Thread
-from jaxops._kernels.gpu.tiles import Candidates, Tiles, running_sum, unravel
+from jaxops._kernels.gpu.tiles import Candidates, Tiles, running_sum
 from jaxops._math.dtypes import working_dtype
-from jaxops._math.lattice import Lattice, Order, Place
+from jaxops._math.lattice import Lattice, Order, Place, digits
 from jaxops._math.reductions import pairwise
 
 _IN_FLIGHT = 8
@@ -79,7 +79,7 @@ class _Warp:
     @functools.cached_property
     def own(self) -> list[Array]:
         """This thread's first cell in the tile."""
-        lanes = unravel(self.thread.lane, self.spreading.lanes)[1:]
+        lanes = digits(self.thread.lane, self.spreading.lanes)[1:]
         return list(map(operator.mul, lanes, self.spreading.cells))
 
     def is_reached(self, places: Sequence[Place]) -> Array:
@@ -159,7 +159,7 @@ def _offset_in_grid(
 
 
 def _corner_of(tiles: Tiles, tile: Array) -> tuple[Array, list[Array]]:
-    batch, *own = unravel(tile, tiles.counts)
+    batch, *own = digits(tile, tiles.counts)
     return batch, list(map(operator.mul, own, tiles.sides))
 
 
@@ -262,7 +262,7 @@ def _add_pieces(tiles: Tiles, pieces: Array, grid: Array, partial_tiles: Array) 
 
         def take(k: Array, _: None) -> None:
             element = (k * extra + earlier) * WARP + thread.lane
-            beyond, *cell, column = unravel(element, (*tiles.sides, width))
+            beyond, *cell, column = digits(element, (*tiles.sides, width))
             at, exists = _offset_in_grid(tiles.lattice, batch, corner, cell)
             thread.when(exists & (beyond == 0), lambda: add_element(element, at * width + column))
 

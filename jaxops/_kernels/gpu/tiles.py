@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,16 +12,7 @@ from jaxops._kernels.gpu.access import load_offset
 from jaxops._kernels.gpu.bins import Bins
 from jaxops._kernels.gpu.threads.launch import launch_each
 from jaxops._kernels.gpu.threads.program import WARP, Buffer, Thread
-from jaxops._math.lattice import Lattice
-
-
-def unravel(number: Any, sizes: Sequence[int]) -> list[Any]:
-    """The digits of a number, with one more in front for what is left."""
-    digits = []
-    for size in reversed(sizes):
-        number, digit = number // size, number % size
-        digits.append(digit)
-    return [number, *reversed(digits)]
+from jaxops._math.lattice import Lattice, digits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,8 +73,8 @@ class Tiles:
 
     def range_of(self, starts: Buffer, tile: Array, number: Array) -> tuple[Array, Array]:
         """The start and the length of one of a tile's ranges. Spare ones are empty."""
-        key, *own = unravel(tile, self.counts)
-        spare, *steps = unravel(number, self._range_counts)
+        key, *own = digits(tile, self.counts)
+        spare, *steps = digits(number, self._range_counts)
         exists = spare == 0
         for axis, (index, step, bins) in enumerate(zip(own, steps, self.bins.counts(self.lattice))):
             first, ahead, wrapped = self._bins_along(axis, index)

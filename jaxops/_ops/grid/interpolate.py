@@ -4,10 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops._core.elementwise import broadcast_like
 from jaxops._core.errors import check_option
 from jaxops._core.op import Call, Implementation, Request, op
 from jaxops._core.operands import check_number, convert, operand
@@ -82,16 +85,9 @@ def interpolate(
         >>> print(interpolate(samples, jnp.array([2.5]), mode="wrap"))
         6.0
     """
-    fill = operand("interpolate", "fill_value", fill_value)
-    is_zero = isinstance(fill, int) and fill == 0
-    options = _options(
-        "interpolate",
-        kernel,
-        mode,
-        deterministic,
-        out_sharding,
-        has_fill=mode == "fill" and not is_zero,
-    )
+    options = _options("interpolate", kernel, mode, deterministic, out_sharding)
+    is_default = isinstance(fill_value, int) and fill_value == 0
+    fill = None if is_default else operand("interpolate", "fill_value", fill_value)
     operands = (
         operand("interpolate", "grid", grid),
         keep_bits("interpolate", "points", points),
@@ -170,7 +166,12 @@ def _params(request: Request, shape: tuple, listed: int, channels: int) -> dict[
 
 
 @second_phase
-def _interpolate(request: Request, grid: Array, points: Array | Split, fill: Array) -> Array:
+def _interpolate(request: Request, grid: Array, points: Array | Split, fill: Any) -> Array:
+    has_fill = fill is not None and dict(request.options)["mode"] == "fill"
+    fill, weak_type = (
+        jnp.zeros((), np.float32) if fill is None else fill,
+        jax.typeof(grid).weak_type,
+    )
     grid, parts = _inexact("interpolate", "grid", grid), _located("interpolate", points)
     *listed, rank = parts[0].shape
     shape, channels = grid.shape[:rank], grid.shape[rank:]
@@ -188,7 +189,10 @@ def _interpolate(request: Request, grid: Array, points: Array | Split, fill: Arr
         grid = _one_cell_of_fill(request, grid, rank, fill, 0 in listed)
     fill = jnp.broadcast_to(convert(fill, working_dtype(grid.dtype), weak_type=False), channels)
     params = _params(request, grid.shape[:rank], len(listed), len(channels))
-    return bind(interpolate_p, grid, fill, *parts, **params)[0]
+    [values] = bind(
+        interpolate_p, grid, fill, *parts, has_fill=has_fill, dtype=grid.dtype, **params
+    )
+    return convert(values, values.dtype, weak_type)
 
 
 def _one_cell_of_fill(request: Request, grid: Array, rank: int, fill: Array, unread: bool) -> Array:
@@ -203,6 +207,7 @@ def _one_cell_of_fill(request: Request, grid: Array, rank: int, fill: Array, unr
 
 @second_phase
 def _spread(request: Request, values: Array, points: Array | Split) -> Array:
+    weak_type = jax.typeof(values).weak_type
     values, parts = _inexact("spread", "values", values), _located("spread", points)
     (*listed, rank), shape = parts[0].shape, dict(request.options)["shape"]
     if len(shape) != rank:
@@ -217,6 +222,9 @@ def _spread(request: Request, values: Array, points: Array | Split) -> Array:
         )
     dtype = values.dtype
     if not values.ndim:  # The gradient of a 16-bit scalar is then rounded once.
-        values = jnp.full_like(parts[0][..., 0], values, working_dtype(dtype))
+        like = jax.typeof(parts[0])
+        sharding = like.sharding.update(spec=jax.P(*like.sharding.spec.partitions[:-1]))
+        like = like.update(shape=tuple(listed), sharding=sharding)
+        values = broadcast_like(values.astype(working_dtype(dtype)), like)
     params = _params(request, shape, len(listed), values.ndim - len(listed))
-    return bind(spread_p, values, *parts, dtype=dtype, **params)
+    return convert(bind(spread_p, values, *parts, dtype=dtype, **params), dtype, weak_type)

@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, export
 from jax.typing import ArrayLike
 
+from jaxops._core.elementwise import broadcast_like
+from jaxops._core.labels import Partition
 from jaxops._core.op import Call, Implementation, Request, op
 from jaxops._core.operands import check_number, convert, operand
 from jaxops._core.primitive import bind
@@ -125,13 +127,24 @@ def _options(op: str, iflag: Any, eps: Any, modeord: Any, *shared: Any, **others
     return frozen(modes=modes, **shared_params(op, *shared), **others)
 
 
+def _every_bit(op: str, points: Any) -> Any:
+    """`keep_bits`, with a third part for a float64. An angle of 1e9 needs all of its 53 bits."""
+    kept = keep_bits(op, "points", points)
+    if not isinstance(kept, Split) or getattr(points, "dtype", None) != np.float64:
+        return kept
+    if isinstance(points, jax.ShapeDtypeStruct):
+        return kept, kept.low
+    with np.errstate(invalid="ignore", under="ignore"):
+        return kept, np.nan_to_num(points - kept.high - kept.low).astype(np.float32)
+
+
 def _operands(op: str, source: Any, points: Sequence[Any]) -> tuple:
     if not 1 <= len(points) <= 3:
         error = ValueError if points else TypeError
         raise error(
             f"{op}: there must be 1 to 3 arrays of points, one for each axis; got {len(points)}."
         )
-    return operand(op, "source", source), *(keep_bits(op, "points", x) for x in points)
+    return operand(op, "source", source), *(_every_bit(op, x) for x in points)
 
 
 def _stacked(op: str, points: Sequence[Array | Split]) -> list[Array]:
@@ -149,7 +162,17 @@ def _stacked(op: str, points: Sequence[Array | Split]) -> list[Array]:
         [(parts[k] if k < len(parts) else jnp.zeros_like(parts[0])).astype(dtype) for parts in axes]
         for k in range(max(map(len, axes)))
     )
-    return [jnp.stack(jnp.broadcast_arrays(*own), -1) for own in columns]
+    return [jnp.stack(_alike(own), -1) for own in columns]
+
+
+def _alike(arrays: Sequence[Array]) -> list[Array]:
+    """The arrays at one shape, and split over a mesh in one way."""
+    labelled = [(jax.typeof(x), range(x.ndim)) for x in arrays]
+    like = labelled[0][0].update(
+        shape=jnp.broadcast_shapes(*(x.shape for x in arrays)), sharding=None
+    )
+    like = like.update(sharding=Partition(labelled).sharding(like, range(like.ndim)))
+    return [broadcast_like(x, like) for x in arrays]
 
 
 def _transform(request: Request, source: Array, points: Sequence[Array | Split]) -> Array:
@@ -173,6 +196,8 @@ def _transform(request: Request, source: Array, points: Sequence[Array | Split])
             f"{op}: output_shape must have a length for each of the {rank} arrays of points; got "
             f"{modes.shape}."
         )
+    if any(map(export.is_symbolic_dim, modes.shape)):
+        raise ValueError(f"{op}: the number of modes cannot be symbolic; got {modes.shape}.")
     # A float32 1e-6 is a little less than the float64 one.
     if modes.eps < LEAST_EPS[dtype] * (1 - 1e-6):
         advice = " Enable x64 and pass 64-bit operands for less." * (dtype == np.complex64)
@@ -183,7 +208,7 @@ def _transform(request: Request, source: Array, points: Sequence[Array | Split])
     check_size(op, f"the fine grid for the modes {modes.shape}, twice as long on each axis,", fine)
     parts = [jnp.expand_dims(x, range(len(batch), leading)) for x in parts]
     source, primitive = convert(source, dtype, weak_type=False), nufft1_p if is_first else nufft2_p
-    return bind(primitive, source, *parts, modes=modes, **params, **request.route)
+    return bind(primitive, source, *parts, modes=modes, summed=(), **params, **request.route)
 
 
 @second_phase

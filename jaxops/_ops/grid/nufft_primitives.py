@@ -3,6 +3,8 @@
 Each takes a complex source and then the parts of the points, which are ``(*leading, count, rank)``.
 The modes are ``(*leading, *shape)``, and the values ``(*leading, count)``. A leading axis may be 1,
 and then broadcasts. Where that of the points does, the channels along it share the work on them.
+Where that of the modes does, the points along it share one FFT. For nufft1, the parameter `summed`
+lists such axes, over which the result is summed.
 
 Each is the other's transpose. A derivative in the points is a transform with the modes times their
 frequencies, which is as accurate as the value. The kernel's own derivative would not be.
@@ -29,14 +31,16 @@ from jaxops._core.target import Target
 from jaxops._grids import fine_grid
 from jaxops._grids.spectrum import Modes
 from jaxops._math.turns import total
+from jaxops._ops.grid.batching import mapped_axis
 from jaxops._ops.grid.dims import labelled, result_sharding, summed_shards
 from jaxops._ops.grid.routes import kernel_routes
-from jaxops._ops.indexing.primitives.slices import sharding_of
+from jaxops._ops.indexing.primitives.slices import as_cotangent, sharding_of
 from jaxops._ops.indexing.sharding.slices import check_rank, with_dimension
 
 
-def _result_shape(kind: int, source: Any, points: Any, modes: Modes) -> tuple:
+def _result_shape(kind: int, source: Any, points: Any, modes: Modes, summed: tuple) -> tuple:
     leading = lax.broadcast_shapes(source.shape[: points.ndim - 2], points.shape[:-2])
+    leading = tuple(1 if axis in summed else size for axis, size in enumerate(leading))
     return (*leading, *(modes.shape if kind == 1 else points.shape[-2:-1]))
 
 
@@ -47,28 +51,39 @@ def _run(
     source: Array,
     *parts: Array,
     modes: Modes,
+    summed: tuple[int, ...],
     deterministic: bool,
     **_: Any,
 ) -> Array:
-    """Brings the arrays to one axis for the batch, and one for the channels."""
-    shape, (*own, count, rank) = _result_shape(kind, source, parts[0], modes), parts[0].shape
-    if 0 in (*shape, *source.shape):
-        return jnp.zeros(shape, source.dtype)
-    leading, inner = shape[: len(own)], source.shape[len(own) :]
-    order = sorted(range(len(own)), key=lambda axis: own[axis] == 1)
-    batch, channels = math.prod(own), math.prod(n for n, k in zip(leading, own) if k == 1)
-    source = jnp.moveaxis(jnp.broadcast_to(source, (*leading, *inner)), order, range(len(own)))
-    source, flat = (
-        source.reshape(batch, channels, *inner),
-        [x.reshape(batch, count, rank) for x in parts],
+    """Merges the leading axes into a batch, the channels, and a longer list of points."""
+    shape, (*own, count, rank) = (
+        _result_shape(kind, source, parts[0], modes, summed),
+        parts[0].shape,
     )
-    transform = fine_grid.choose(target, modes, count, source.dtype)
+    if 0 in (*shape, *source.shape, *own):
+        return jnp.zeros(shape, source.dtype)
+    axes = range(len(own))
+    leading = lax.broadcast_shapes(source.shape[: len(own)], tuple(own))
+    of_modes = shape if kind == 1 else source.shape
+    roles = [2 if of_modes[k] == 1 else 1 if own[k] == 1 else 0 for k in axes]
+    batch, channels, lists = (
+        math.prod(leading[k] for k in axes if roles[k] == n) for n in range(3)
+    )
+    order = sorted(axes, key=roles.__getitem__)
+
+    def flat(x: Array, *sizes: Any) -> Array:
+        return jnp.moveaxis(x, order, axes).reshape(batch, *sizes)
+
+    listed = [1 if role == 1 else size for role, size in zip(roles, leading)]
+    points = [flat(jnp.broadcast_to(x, (*listed, count, rank)), lists * count, rank) for x in parts]
+    transform = fine_grid.choose(target, modes, lists * count, source.dtype)
     if kind == 1:
-        result = transform.of_points(target, route, deterministic, source, flat)
+        values = flat(jnp.broadcast_to(source, (*leading, count)), channels, lists * count)
+        result = transform.of_points(target, route, deterministic, values, points)
     else:
-        result = transform.of_modes(target, route, source, flat)
-    result = result.reshape(*(leading[axis] for axis in order), *shape[len(own) :])
-    return jnp.moveaxis(result, range(len(own)), order)
+        result = transform.of_modes(target, route, flat(source, channels, *modes.shape), points)
+    result = result.reshape(*(shape[axis] for axis in order), *shape[len(own) :])
+    return jnp.moveaxis(result, axes, order)
 
 
 def _labels(kind: int, avals_in: Any, _: Any, *, modes: Modes, **__: Any) -> Labels:
@@ -89,6 +104,7 @@ def _result(
     source: ShapedArray,
     *parts: ShapedArray,
     modes: Modes,
+    summed: tuple[int, ...],
     out_sharding: Any,
     **_: Unpack[Route],
 ) -> ShapedArray:
@@ -98,7 +114,7 @@ def _result(
     if not fits or rank != len(modes.shape) or source.dtype.kind != "c":
         got = ", ".join(aval.str_short() for aval in (source, *parts))
         raise ValueError(f"{op}: the primitive cannot take {got} for {modes}.")
-    result = ShapedArray(_result_shape(kind, source, parts[0], modes), source.dtype)
+    result = ShapedArray(_result_shape(kind, source, parts[0], modes, summed), source.dtype)
     check_rank(op, out_sharding, result.ndim)
     labels = _labels(kind, (source, *parts), None, modes=modes)
     *operands, own_labels = labelled([source, *parts, result], labels)
@@ -133,7 +149,7 @@ def _jvp(
     value, terms = transform(source), [] if is_zero(change) else [transform(change)]
     if live := [jnp.asarray(x) for x in moved if not is_zero(x)]:
         move = total(live, np.finfo(source.dtype).dtype)
-        # Each axis has a transform of its own, so that they need only one fine grid at a time.
+        # Each axis has a transform of its own, so that XLA can reuse the memory of a fine grid.
         for axis, column in enumerate(lax.split(move, [1] * len(modes.shape), move.ndim - 1)):
             own = _split_like(column[..., 0].astype(source.dtype), source if kind == 1 else value)
             if kind == 1:
@@ -149,6 +165,7 @@ def _transpose(
     source: Any,
     *parts: Any,
     modes: Modes,
+    summed: tuple[int, ...],
     out_sharding: Any,
     **route: Unpack[Route],
 ) -> list[Any]:
@@ -156,29 +173,35 @@ def _transpose(
         raise TypeError(f"nufft{kind}: cannot transpose in the points, in which it is not linear.")
     if is_zero(ct):
         return [None] * (1 + len(parts))
-    other = nufft2_p if kind == 1 else nufft1_p
-    sharding = (
-        sharding_of(source.aval)
-        if ct.shape[: parts[0].ndim - 2] == source.aval.shape[: parts[0].ndim - 2]
-        else None
+    leading, like = range(parts[0].ndim - 2), source.aval
+    repeated = tuple(axis for axis in leading if like.shape[axis] == 1 and ct.shape[axis] != 1)
+    other = functools.partial(
+        bind, nufft2_p if kind == 1 else nufft1_p, ct, *parts, modes=modes, **route
     )
-    if sharding:
-        sharding = sharding.update(spec=jax.P(*sharding.spec.partitions))
-    return [
-        bind(other, ct, *parts, modes=modes, out_sharding=sharding, **route),
-        *[None] * len(parts),
-    ]
+    if kind == 2:
+        return [
+            as_cotangent(source, functools.partial(other, summed=repeated)),
+            *[None] * len(parts),
+        ]
+    # Values that several lists of points share are summed afterwards, which sets their sharding.
+    is_shared = any(like.shape[axis] == 1 and parts[0].shape[axis] != 1 for axis in leading)
+    sharding = None if is_shared else sharding_of(like)
+    return [other(summed=(), out_sharding=sharding), *[None] * len(parts)]
 
 
 def _batch(
-    primitive: Primitive, arrays: Sequence[Array], axes: Any, *, out_sharding: Any, **params: Any
+    primitive: Primitive,
+    arrays: Sequence[Array],
+    axes: Any,
+    *,
+    summed: tuple[int, ...],
+    out_sharding: Any,
+    **params: Any,
 ) -> tuple[Array, int]:
     source, *parts = (x[None] if k is None else jnp.moveaxis(x, k, 0) for x, k in zip(arrays, axes))
-    mapped, axis = next((jax.typeof(x), k) for x, k in zip(arrays, axes) if k is not None)
-    sharding = with_dimension(out_sharding, 0, mapped.sharding.spec.partitions[axis])
-    return bind(
-        primitive, source, *jnp.broadcast_arrays(*parts), out_sharding=sharding, **params
-    ), 0
+    params["out_sharding"] = with_dimension(out_sharding, 0, mapped_axis(arrays, axes)[1])
+    params["summed"] = tuple(axis + 1 for axis in summed)
+    return bind(primitive, source, *jnp.broadcast_arrays(*parts), **params), 0
 
 
 def _define(kind: int) -> Primitive:

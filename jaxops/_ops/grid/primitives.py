@@ -1,7 +1,8 @@
 """The primitives of interpolate and spread. `GridDims` has the shapes of their arrays.
 
 - interpolate takes a grid, a fill value and the parts of the points. It gives their values for each
-  of `orders`, which says how often the kernel is differentiated along each axis.
+  of `orders`, which says how often the kernel is differentiated along each axis. A grid with no
+  cells stands for one of zeros, and the fill value counts only with `has_fill`.
 - spread takes values for each of `orders`, and then the parts of the points. It gives one grid.
 
 Each is the other's transpose, and a derivative in the points only raises the orders. So they close
@@ -25,10 +26,10 @@ from jaxops._core.primitive import Route, bind, define, is_zero, taylor_by_jvps
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.lattice import Lattice, Order
 from jaxops._math.turns import total
-from jaxops._ops.grid import routes
+from jaxops._ops.grid import batching, routes
 from jaxops._ops.grid.dims import GridDims, labelled, result_sharding
-from jaxops._ops.indexing.primitives.slices import as_cotangent, sharding_of, with_batch_in_front
-from jaxops._ops.indexing.sharding.slices import check_rank, with_dimension
+from jaxops._ops.indexing.primitives.slices import as_cotangent, sharding_of
+from jaxops._ops.indexing.sharding.slices import check_rank
 
 _FEW_CHANNELS = 8
 
@@ -69,14 +70,16 @@ def _interpolate_result(
     dims: GridDims,
     orders: tuple[Order, ...],
     has_fill: bool,
+    dtype: np.dtype,
     out_sharding: Any,
     **_: Unpack[Route],
 ) -> list[ShapedArray]:
     _check_points("interpolate", parts, lattice)
     middle, channels = grid.shape[dims.batch :][: dims.rank], grid.shape[dims.batch + dims.rank :]
-    if middle != lattice.shape or fill.dtype != working_dtype(grid.dtype):
+    working = {working_dtype(grid.dtype), working_dtype(dtype), fill.dtype}
+    if middle not in (lattice.shape, (0,) * dims.rank) or len(working) > 1:
         raise ValueError(f"interpolate: the primitive cannot take {grid} and {fill} for {lattice}.")
-    avals, result = (grid, fill, *parts), ShapedArray((*parts[0].shape[:-1], *channels), grid.dtype)
+    avals, result = (grid, fill, *parts), ShapedArray((*parts[0].shape[:-1], *channels), dtype)
     labels = routes.interpolate_labels(avals, [result], dims=dims)
     return [_checked_result("interpolate", avals, labels, result, out_sharding)] * len(orders)
 
@@ -127,6 +130,12 @@ def zeros_as_fill(grid: Array, dims: GridDims) -> Array:
     return jnp.zeros(shape, working_dtype(grid.dtype))
 
 
+def _no_grid(fill: Any, dims: GridDims) -> Array:
+    """The grid of zeros that goes with this fill value, and takes no memory."""
+    shape = (*fill.shape[: dims.batch], *[0] * dims.rank, *fill.shape[dims.batch :])
+    return jnp.zeros(shape, fill.dtype)
+
+
 def _interpolate_jvp(
     primitive: Primitive,
     primals: Any,
@@ -135,24 +144,27 @@ def _interpolate_jvp(
     dims: GridDims,
     orders: tuple[Order, ...],
     has_fill: bool,
+    dtype: np.dtype,
     **params: Any,
 ) -> tuple[list[Array], list[Any]]:
     (grid, fill, *parts), (d_grid, d_fill, *d_parts) = primals, tangents
-    read = functools.partial(bind, primitive, dims=dims, **params)
     axes = range(0 if all(map(is_zero, d_parts)) else dims.rank)
+    # Slopes are not rounded to 16 bits before they are summed.
+    unrounded = working_dtype(dtype) if axes else dtype
+    read = functools.partial(bind, primitive, dims=dims, dtype=unrounded, **params)
     wanted = tuple(dict.fromkeys([*orders, *(_raised(k, axis) for k in orders for axis in axes)]))
     found = dict(zip(wanted, read(grid, fill, *parts, orders=wanted, has_fill=has_fill)))
-    like = jax.typeof(found[orders[0]])
-    moves = list(enumerate(_moves(d_parts, like.dtype, dims, like)))
+    moves = list(enumerate(_moves(d_parts, dtype, dims, jax.typeof(found[orders[0]]))))
     terms = [[_scaled(move, found[_raised(k, axis)]) for axis, move in moves] for k in orders]
     is_filled = has_fill and not is_zero(d_fill)
     if is_filled or not is_zero(d_grid):
-        own = ad.instantiate_zeros(d_grid), d_fill if is_filled else zeros_as_fill(grid, dims)
+        d_grid = _no_grid(fill, dims) if is_zero(d_grid) else d_grid
+        own = d_grid, d_fill if is_filled else zeros_as_fill(grid, dims)
         for others, x in zip(terms, read(*own, *parts, orders=orders, has_fill=is_filled)):
-            others.append(x.astype(working_dtype(x.dtype)) if others else x)
-    zero = ad.Zero(like.to_tangent_aval())
-    changes = [functools.reduce(operator.add, x).astype(like.dtype) if x else zero for x in terms]
-    return [found[k] for k in orders], changes
+            others.append(x)
+    values = [found[k].astype(dtype) for k in orders]
+    zero = ad.Zero(jax.typeof(values[0]).to_tangent_aval())
+    return values, [functools.reduce(operator.add, x).astype(dtype) if x else zero for x in terms]
 
 
 def _spread_jvp(
@@ -192,6 +204,7 @@ def _transpose_interpolate(
     dims: GridDims,
     orders: tuple[Order, ...],
     has_fill: bool,
+    dtype: np.dtype,
     out_sharding: Any,
     **route: Unpack[Route],
 ) -> list[Any]:
@@ -199,18 +212,16 @@ def _transpose_interpolate(
     live = {k: ct for k, ct in zip(orders, cts) if not is_zero(ct)}
     results: list[Any] = [None, None]
     params = {"lattice": lattice, "dims": dims, "orders": tuple(live), **route}
-    if live and ad.is_undefined_primal(grid):
+    if live and ad.is_undefined_primal(grid) and grid.aval.size:
         paint = functools.partial(bind, spread_p, *live.values(), *parts, **params)
         results[0] = as_cotangent(grid, functools.partial(paint, dtype=grid.aval.dtype))
     if live and has_fill and ad.is_undefined_primal(fill):
         # What a fill value of 1 gives around a grid of zeros is its weight.
-        shape, dtype = (
-            routes.grid_shape(next(iter(live.values())).shape, lattice, dims),
-            fill.aval.dtype,
-        )
-        operands = jnp.zeros(shape, dtype), jnp.ones(fill.aval.shape, dtype), *parts
+        ones = jnp.ones(fill.aval.shape, fill.aval.dtype)
+        params |= {"has_fill": True, "dtype": ones.dtype}
         sharding = sharding_of(jax.typeof(next(iter(live.values()))))
-        weights = bind(interpolate_p, *operands, has_fill=True, out_sharding=sharding, **params)
+        operands = _no_grid(ones, dims), ones, *parts
+        weights = bind(interpolate_p, *operands, out_sharding=sharding, **params)
         terms = functools.reduce(operator.add, map(_scaled, weights, live.values()))
         summed = terms.sum(tuple(range(dims.batch, dims.batch + dims.listed)))
         wanted = sharding_of(fill.aval)
@@ -234,8 +245,9 @@ def _transpose_spread(
     if is_zero(ct):
         return [None] * len(arrays)
     like = next(iter(linear.values()))
-    operands = ct.astype(like.dtype), zeros_as_fill(ct, dims), *parts
+    operands = ct, zeros_as_fill(ct, dims), *parts
     params = {"lattice": lattice, "dims": dims, "orders": tuple(linear), "has_fill": False}
+    params["dtype"] = like.dtype
     found = bind(interpolate_p, *operands, out_sharding=sharding_of(like), **params, **route)
     results = {
         k: jax.sharding.reshard(x, aval.sharding) if sharding_of(aval) else x
@@ -244,70 +256,12 @@ def _transpose_spread(
     return [*map(results.get, orders), *[None] * len(parts)]
 
 
-def _mapped_axis(arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Any, Any]:
-    """The size of vmap's axis, and the mesh axis that it is split over."""
-    mapped, axis = next((jax.typeof(x), a) for x, a in zip(arrays, axes) if a is not None)
-    return mapped.shape[axis], mapped.sharding.spec.partitions[axis]
-
-
-def _moved(arrays: Sequence[Array], axes: Sequence[Any], to: int, mapped: tuple) -> list[Array]:
-    """The arrays with vmap's axis at a place. One that lacks it is repeated."""
-    return [
-        jnp.moveaxis(with_batch_in_front(x, axis, *mapped), 0, to)
-        if axis is None
-        else jnp.moveaxis(x, axis, to)
-        for x, axis in zip(arrays, axes)
-    ]
-
-
-def _batch_interpolate(
-    primitive: Primitive,
-    arrays: Any,
-    axes: Any,
-    *,
-    dims: GridDims,
-    out_sharding: Any,
-    **params: Any,
-) -> tuple[list[Array], list[int]]:
-    mapped = _mapped_axis(arrays, axes)
-    if all(axis is None for axis in axes[2:]):
-        kind, place = "channels", dims.batch + dims.listed + dims.channels
-        arrays = *_moved(arrays[:2], axes[:2], -1, mapped), *arrays[2:]
-    elif all(axis is None for axis in axes[:2]):
-        kind, place = "listed", dims.batch
-        arrays = *arrays[:2], *_moved(arrays[2:], axes[2:], place, mapped)
-    else:
-        kind, place, arrays = "batch", 0, _moved(arrays, axes, 0, mapped)
-    sharding = with_dimension(out_sharding, place, mapped[1])
-    results = bind(primitive, *arrays, dims=dims.plus(kind), out_sharding=sharding, **params)
-    return results, [place] * len(results)
-
-
-def _batch_spread(
-    primitive: Primitive,
-    arrays: Any,
-    axes: Any,
-    *,
-    dims: GridDims,
-    out_sharding: Any,
-    **params: Any,
-) -> tuple[Array, int]:
-    mapped, count = _mapped_axis(arrays, axes), len(params["orders"])
-    if all(axis is None for axis in axes[count:]):
-        kind, place = "channels", dims.batch + dims.rank + dims.channels
-        arrays = *_moved(arrays[:count], axes[:count], -1, mapped), *arrays[count:]
-    else:
-        kind, place, arrays = "batch", 0, _moved(arrays, axes, 0, mapped)
-    sharding = with_dimension(out_sharding, place, mapped[1])
-    return bind(primitive, *arrays, dims=dims.plus(kind), out_sharding=sharding, **params), place
-
-
 interpolate_p = define(
     "interpolate",
     routes.INTERPOLATE,
     result=_interpolate_result,
     jvp=_interpolate_jvp,
-    batch=_batch_interpolate,
+    batch=batching.of_interpolate,
     taylor=taylor_by_jvps,
     transpose=_transpose_interpolate,
     multiple_results=True,
@@ -317,7 +271,7 @@ spread_p = define(
     routes.SPREAD,
     result=_spread_result,
     jvp=_spread_jvp,
-    batch=_batch_spread,
+    batch=batching.of_spread,
     taylor=taylor_by_jvps,
     transpose=_transpose_spread,
 )

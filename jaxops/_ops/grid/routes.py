@@ -35,11 +35,12 @@ def _interpolate(
     dims: GridDims,
     orders: tuple[Order, ...],
     has_fill: bool,
+    dtype: np.dtype,
     **_: Any,
 ) -> list[Array]:
     shape = (*parts[0].shape[:-1], *grid.shape[dims.batch + dims.rank :])
-    if 0 in (*shape, *grid.shape):
-        return [jnp.zeros(shape, grid.dtype)] * len(orders)
+    if 0 in shape or (0 in grid.shape and not has_fill):
+        return [jnp.zeros(shape, dtype)] * len(orders)
     grid, fill, *flat = (
         x.reshape(dims.flat(kind, x.shape))
         for x, kind in zip((grid, fill, *parts), ("grid", "fill", "points", "points"))
@@ -47,7 +48,7 @@ def _interpolate(
     batch, count, _rank = flat[0].shape
     method = choice.reading(Problem(lattice, batch, count, grid.shape[-1], grid.dtype), route)
     given = fill if has_fill else None
-    results = methods.interpolate(target, method, lattice, orders, grid, flat, given, grid.dtype)
+    results = methods.interpolate(target, method, lattice, orders, grid, flat, given, dtype)
     return [x.reshape(shape) for x in results]
 
 

@@ -62,8 +62,8 @@ def parts_of(op: str, name: str, factor: Array | Split) -> list[Array]:
 
 
 def promotable(x: Array) -> Array:
-    """JAX promotes no float of fewer than 16 bits, and float32 holds them all."""
-    narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 2
+    """JAX promotes few numbers of under 16 bits, and float32 holds them all."""
+    narrow = jnp.issubdtype(x.dtype, jnp.number) and x.dtype.itemsize < 2
     return x.astype(np.float32) if narrow else x
 
 
