@@ -41,7 +41,7 @@ def _taps(problem: Problem) -> int:
 # On a CPU.
 
 _PATCH_BYTES = {1: 2**15, 2: 2**16, 3: cpu_spread.STACK_BYTES}
-"""For each rank, the size of a patch. A cube needs a large one, or its margin outweighs its tile."""
+"""For each rank, the size of a patch. In a small cube the margin would outweigh the tile."""
 _TASK_TERMS = 2**17
 """About how many multiply-adds make a task worth its start."""
 _CPU_CACHED_BYTES = 2**21

@@ -89,6 +89,7 @@ ROWS = [
         functools.partial(_first, jnp),
         lambda rng, shape: (draw(rng, (*shape, 2)), 4 * draw(rng, (2,))),
         primitives=(jaxops.nufft1_p,),
+        variant=True,
         whole=(1,),
         vary=_VARY,
     ),

@@ -201,6 +201,7 @@ def test_batch_axes_pair_from_the_left(rng):
     assert_close(nufft1(7, c, x), np.einsum("bcm,bkm->bck", c, exact))
     assert_close(nufft1(7, c[:, 0], x), np.einsum("bm,bkm->bk", c[:, 0], exact))
     assert_close(nufft2(f, x), f @ exact.conj())
+    assert_close(nufft2(f[..., None], x, np.ones(1, "f4")), f @ exact.conj())
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])

@@ -178,7 +178,8 @@ def _interpolate(request: Request, grid: Array, points: Array | Split, fill: Any
     if len(shape) < rank:
         raise ValueError(
             f"interpolate: grid must have an axis for each of the {rank} coordinates of a point, "
-            f"and then any channels; got the shape {grid.shape}."
+            f"and then any channels; got the shape {grid.shape}. For points on a line, pass "
+            "points[..., None]."
         )
     check_number("interpolate", "fill_value", fill)
     if fill.ndim:

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, export
+from jax import Array, export, lax
+from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from jaxops._core.elementwise import broadcast_like
@@ -151,12 +152,14 @@ def _stacked(op: str, points: Sequence[Array | Split]) -> list[Array]:
     """The parts of the points, as ``[..., M, D]``."""
     axes = [float_parts(op, "points", x) for x in points]
     shapes = [parts[0].shape for parts in axes]
-    fits = len({(len(shape), shape[-1:]) for shape in shapes}) == 1 and shapes[0]
-    if not fits or any(len(set(sizes) - {1}) > 1 for sizes in zip(*shapes)):
+    rank = max(map(len, shapes))
+    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    if not rank or any(len(set(sizes) - {1}) > 1 for sizes in zip(*padded)):
         raise ValueError(
-            f"{op}: the arrays of points must have one shape [..., M]; got "
+            f"{op}: the arrays of points must broadcast to one shape [..., M]; got "
             f"{', '.join(map(str, shapes))}."
         )
+    axes = [[lax.broadcast_to_rank(part, rank) for part in parts] for parts in axes]
     dtype = max((parts[0].dtype for parts in axes), key=lambda dtype: dtype.itemsize)
     columns = (
         [(parts[k] if k < len(parts) else jnp.zeros_like(parts[0])).astype(dtype) for parts in axes]
@@ -168,9 +171,7 @@ def _stacked(op: str, points: Sequence[Array | Split]) -> list[Array]:
 def _alike(arrays: Sequence[Array]) -> list[Array]:
     """The arrays at one shape, and split over a mesh in one way."""
     labelled = [(jax.typeof(x), range(x.ndim)) for x in arrays]
-    like = labelled[0][0].update(
-        shape=jnp.broadcast_shapes(*(x.shape for x in arrays)), sharding=None
-    )
+    like = ShapedArray(jnp.broadcast_shapes(*(x.shape for x in arrays)), arrays[0].dtype)
     like = like.update(sharding=Partition(labelled).sharding(like, range(like.ndim)))
     return [broadcast_like(x, like) for x in arrays]
 
