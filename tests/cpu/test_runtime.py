@@ -1,6 +1,7 @@
 """The handler: its tasks, its threads and its errors."""
 
 import ctypes
+import ctypes.util
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import pytest
 from jax import lax
 
 from cpu.processors import AARCH64, C_LIBRARY, run_kernel, runnable, undefined_symbols
-from jaxops._kernels.cpu.tasks import compiler, runtime
+from jaxops._kernels.cpu.tasks import compiler, ffi, runtime
 from jaxops._kernels.cpu.tasks.program import Phase, call, repeat, when
 from processes import run_python
 
@@ -96,7 +97,7 @@ def test_a_helper_takes_the_mode_of_its_job_and_then_its_own_again():
         products.append(tiny * 0.5)
         return 0
 
-    job = runtime._Job(owners=2, tasks=1, function=ctypes.cast(task, ctypes.c_void_p).value)
+    job = runtime._Job(owners=2, tasks=1, function=_address(task))
 
     def save_mode(processor, operands, result):
         return [Phase(1, lambda _: call("fegetenv", result.address, result=np.int32))]
@@ -106,6 +107,44 @@ def test_a_helper_takes_the_mode_of_its_job_and_then_its_own_again():
     ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(helper)(ctypes.addressof(job))
     assert (products, job.done, job.owners) == ([0], 1, 1)
     assert tiny * 0.5 > 0
+
+
+def _address(callback):
+    return ctypes.cast(callback, ctypes.c_void_p).value
+
+
+def test_a_pool_that_runs_a_helper_at_once_keeps_the_tasks_in_order():
+    """XLA's does so once its queue is full. A later phase would never see a skipped task end."""
+    tasks = []
+    code = compiler.load(compiler.compile_function(runnable("host"), runtime._help, 1))
+    helper = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(code)
+    task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(lambda _, k: tasks.append(k))
+
+    @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(ffi.ThreadPool_Schedule_Args))
+    def schedule(args):
+        tasks.append("woken")
+        return helper(args.contents.data)
+
+    api = ffi.Api(XLA_FFI_ThreadPool_Schedule=_address(schedule))
+    frame = ffi.CallFrame(api=ctypes.addressof(api))
+    fields = {"function": _address(task), "frame": ctypes.addressof(frame)}
+    job = runtime._Job(owners=2, asleep=1, tasks=4, **fields)
+    ctypes.CDLL(ctypes.util.find_library("m")).fegetenv(job.float_mode)
+    helper(ctypes.addressof(job))
+    assert (tasks, job.owners, job.waking) == (["woken", 0, 1, 2, 3], 1, 0)
+
+
+def _fails_to_load(processor, operands, result):
+    return [Phase(1, lambda _: result.store(0, 31415))]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_loader_that_raises_is_an_error(monkeypatch):
+    """The lowering's call loads nothing, as if the program were cached. The handler's raises."""
+    calls = [None]
+    monkeypatch.setattr(runtime, "_load", lambda _: calls.pop())
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="could not be loaded"):
+        run_kernel(_fails_to_load, [], [spec((1,), "i4")])
 
 
 def _count_up(processor, step, x, squares, total):

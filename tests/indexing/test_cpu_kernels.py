@@ -8,16 +8,28 @@ import platform
 import jax
 import numpy as np
 import pytest
-from sums import CPU, SEED, check, draw_edges, draw_scatter, generated, hostile_ids, pick
+from sums import (
+    CPU,
+    SEED,
+    check,
+    computed,
+    draw_edges,
+    draw_scatter,
+    generated,
+    hostile_ids,
+    pick,
+    scatter,
+)
 from ways import draw
 
 import jaxops
-from cpu.processors import AARCH64, assert_compiles_for, cpu_target, runnable
+from cpu.processors import AARCH64, assert_compiles_for, cpu_target, run_kernel, runnable
 from jaxops._core.settings import tracing_settings
 from jaxops._kernels.cpu import partial_tables, reduce_runs
 from jaxops._kernels.cpu.gather import gather
 from jaxops._kernels.cpu.offsets import segment_ids
-from jaxops._kernels.cpu.sort import Sort
+from jaxops._kernels.cpu.sort import Order, Sort, _sort
+from jaxops._kernels.cpu.tasks.program import Phase
 from jaxops._math.indexing import Extents, Resolver
 from jaxops._sums.in_steps import ComplexWeights
 from jaxops._sums.on_cpu import CpuBuckets, CpuRuns, CpuTables
@@ -80,6 +92,38 @@ def test_buckets(kind, number):
     sort = Sort(pick(rng, [1, 3]), pick(rng, [2, 8]), skipped=pick(rng, [0, 2, 5, 9]))
     method = CpuBuckets(sort, tasks=pick(rng, [1, 2, 7]))
     check_as_built(number, method, *draw_any(rng, NARROW_ROWS, kind))
+
+
+def _sort_while_refilled(processor, resolve, _, given, *results):
+    """The ids all become the last row between the phases that count them and that move them."""
+    *counting, moving = _sort(processor, resolve, 1, 0, given, *results)
+    return [*counting, Phase(1, lambda _: given.fill(0, given.size, resolve.size - 1)), moving]
+
+
+def test_ids_that_change_during_a_sort_stay_in_its_buffers(rng):
+    lists = [np.zeros(shape, "i4") for shape in (1, (1, 8), 50, 50)]
+    ids = rng.integers(0, 7, 50, "i4")
+    assert run_kernel(_sort_while_refilled, [], [ids, *lists], Resolver(7))[-1][-1] == 49
+
+
+class _Scrambled(Sort):
+    """What a sort may leave if its ids change while it runs."""
+
+    def __call__(self, target, rows, resolve):
+        entries = np.resize(np.int32([3, -1, rows.size, 2**31 - 1]), rows.size)
+        return Order(rows, np.int32([-1]), rows, entries)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [CpuRuns(_Scrambled(1, 8), reduce_runs.Shares(3, 64)), CpuBuckets(_Scrambled(1, 8, 2), 3)],
+    ids=["runs", "buckets"],
+)
+def test_a_meaningless_order_stays_in_the_buffers(method, rng):
+    ids = np.append(np.arange(40), rng.integers(0, 40, 200)).astype("i4")
+    ids[5::3] = 0
+    [sums] = computed(method, *scatter(np.ones((240, 2), "f4"), ids, 40))
+    assert sums.shape == (40, 2)  # An access outside a buffer would have raised.
 
 
 @generated(8)

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxops._core.target import Processor, Target
 from jaxops._kernels.cpu.partial_tables import add_row, write_sums
-from jaxops._kernels.cpu.rows import Reader, sum_dtype
+from jaxops._kernels.cpu.rows import Reader, is_below, sum_dtype
 from jaxops._kernels.cpu.sort import Order, Sorted
 from jaxops._kernels.cpu.tasks.launch import launch
 from jaxops._kernels.cpu.tasks.program import Buffer, Phase, divide, each, local, loop, repeat
@@ -54,7 +54,8 @@ def _kernel(
                 return at + 1, entries.row(at + 1)
 
             table.fill(0, (high - low) * width, reader.identity[0])
-            at = repeat(lambda state: state[1] < high, step, (at, entries.row(at)))[0]
+            state = at, entries.row(at)
+            at = repeat(lambda state: is_below(state[1] - low, high - low), step, state)[0]
             offset = (outer * size + low) * width
             write_sums(table.load, 0, (high - low) * width, result, offset, in_place)
             return at

@@ -25,9 +25,9 @@ def load_offset(buffer: Buffer, at: Any) -> Array:
     return lax.convert_element_type(buffer.load(at), np.int64)
 
 
-def is_below(offset: Array, size: int) -> Array:
+def is_below(offset: Array, size: Any) -> Array:
     """Whether an offset is in ``[0, size)``."""
-    return lax.lt(lax.convert_element_type(offset, np.uint64), np.uint64(size))
+    return lax.lt(*(lax.convert_element_type(x, np.uint64) for x in (offset, size)))
 
 
 def prefetch_distance(row_bytes: int) -> int:

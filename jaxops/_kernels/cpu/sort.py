@@ -2,6 +2,9 @@
 
 It first looks whether they are in order already, and then moves nothing. So sorted ids are quick
 without a promise, and a false promise does no harm.
+
+The ids may be a NumPy array that JAX shares with the caller, who may refill it during the call. The
+order is then meaningless, so no address may rely on it.
 """
 
 import dataclasses
@@ -66,6 +69,11 @@ def load_rows(buffer: Buffer, resolve: Resolver, at: Any, count: int | None = No
     return lax.convert_element_type(rows, buffer.dtype if count else np.int64)
 
 
+def _load_place(buffer: Buffer, at: Any, length: int) -> Array:
+    """A place in a list of this length, whatever the buffer holds."""
+    return lax.min(buffer.load(at).astype(np.uint32), np.uint32(length - 1)).astype(np.int64)
+
+
 class Sorted:
     """Reads an `Order` inside a kernel. The sorted list has places `at`, from `start` on."""
 
@@ -83,7 +91,8 @@ class Sorted:
         )
 
     def entry(self, at: Any) -> Any:
-        return branch(self.is_moved, lambda: load_offset(self.order.entries, at), lambda: at)
+        entries = self.order.entries
+        return branch(self.is_moved, lambda: _load_place(entries, at, self.length), lambda: at)
 
     def bisect(self, is_before: Callable[[Array, Array], Array]) -> Array:
         """The first place where ``is_before(at, row)`` does not hold."""
@@ -222,7 +231,7 @@ def _sort(
 
         def step(at: Array) -> None:
             row = load_rows(old[0], resolve, at)
-            place = load_offset(places, digit := digit_of(number, row))
+            place = _load_place(places, digit := digit_of(number, row), length)
             places.store(digit, place + 1)
             # Stores wait for each other's lines, so each list's next line is fetched ahead.
             for buffer in new if length > _CACHED_ENTRIES else ():

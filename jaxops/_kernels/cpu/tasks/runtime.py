@@ -6,6 +6,9 @@ cache brings its kernels with it, even those that this process has never lowered
 The calling thread takes tasks from a counter, and so do helpers from XLA's pool. It waits only for
 tasks that have begun, so a pool that is busy or absent cannot hang it. A helper may start after the
 call has returned. It then touches only the job, which the last of the threads frees.
+
+A pool whose queue is full runs a helper at once, on the thread that wakes it. That helper could
+wait for ever for a task that the same thread holds, so a thread wakes others before it takes one.
 """
 
 import ctypes
@@ -54,6 +57,7 @@ _Job = ffi.structure(
     ("_also_apart", ctypes.c_int64 * 7),
     "owners",
     "asleep",
+    "waking",  # How many threads may be using the frame, which lasts only as long as the call.
     "faults",
     "function",
     "helper",
@@ -109,14 +113,17 @@ def _ask_pool(frame: Array, function: str, **values: Any) -> Array:
     return error == 0
 
 
-def _wait(job: Array, tasks: Any) -> None:
-    """Returns once this many tasks are done."""
-
+def _wait_while(is_early: Callable[[], Array]) -> None:
     def step(spins: Array) -> Array:
         when(spins > _SPINS, lambda: call(_YIELD, result=np.int32))
         return spins + 1
 
-    repeat(lambda _: _field(job, _Job, "done").acquire(0) < tasks, step, 0)
+    repeat(lambda _: is_early(), step, 0)
+
+
+def _wait(job: Array, tasks: Any) -> None:
+    """Returns once this many tasks are done."""
+    _wait_while(lambda: _field(job, _Job, "done").acquire(0) < tasks)
 
 
 def _release(job: Array) -> None:
@@ -124,8 +131,9 @@ def _release(job: Array) -> None:
 
 
 def _work(job: Array) -> None:
-    """Takes tasks until there are none. While a thread holds one, the call cannot return."""
-    taken, tasks = _field(job, _Job, "taken"), _get(job, _Job, "tasks")
+    """Wakes some helpers, and then takes tasks until there are none."""
+    taken, asleep, waking = (_field(job, _Job, name) for name in ("taken", "asleep", "waking"))
+    tasks = _get(job, _Job, "tasks")
 
     def wake() -> None:
         _field(job, _Job, "owners").fetch_add(0, 1)
@@ -139,12 +147,15 @@ def _work(job: Array) -> None:
         return taken.fetch_add(0, 1)
 
     def wake_some() -> None:
-        asleep = _field(job, _Job, "asleep").fetch_add(0, -_WAKES)
-        each(0, lax.min(asleep, _WAKES), lambda _: wake())
+        # If a task is left once `waking` has risen, the call cannot return until it has fallen.
+        waking.fetch_add(0, 1)
+        is_needed = taken.fetch_add(0, 0) + 1 < tasks
+        count = lax.min(asleep.fetch_add(0, -_WAKES), _WAKES)
+        when(is_needed, lambda: each(0, count, lambda _: wake()))
+        waking.fetch_add(0, -1)
 
-    first = taken.fetch_add(0, 1)
-    when(first + 1 < tasks, wake_some)
-    repeat(lambda task: task < tasks, step, first)
+    when((asleep.acquire(0) > 0) & (taken.acquire(0) + 1 < tasks), wake_some)
+    repeat(lambda task: task < tasks, step, taken.fetch_add(0, 1))
 
 
 def _help(job: Array) -> int:
@@ -162,16 +173,18 @@ def _find(attribute: Array, loader: int) -> Array:
     """The address of the attribute's kernel, or 0."""
     text = _get(attribute, ffi.ByteSpan, "ptr")
     key = _get(text, _Header, "key")
-    entry = repeat(
-        lambda at: branch(at != 0, lambda: _get(at, _Loaded, "key") != key, lambda: np.False_),
-        lambda at: _get(at, _Loaded, "next"),
-        Buffer(ctypes.addressof(_CHAINS), (1,), _WORD).acquire(key & (len(_CHAINS) - 1)),
-    )
-    return branch(
-        entry != 0,
-        lambda: _get(entry, _Loaded, "function"),
-        lambda: call(loader, text, _get(attribute, ffi.ByteSpan, "len")),
-    )
+
+    def look_up() -> Array:
+        entry = repeat(
+            lambda at: branch(at != 0, lambda: _get(at, _Loaded, "key") != key, lambda: np.False_),
+            lambda at: _get(at, _Loaded, "next"),
+            Buffer(ctypes.addressof(_CHAINS), (1,), _WORD).acquire(key & (len(_CHAINS) - 1)),
+        )
+        return branch(entry != 0, lambda: _get(entry, _Loaded, "function"), lambda: 0)
+
+    # A callback that raises, as on Ctrl-C, returns any number. So only the table is trusted.
+    when(look_up() == 0, lambda: call(loader, text, _get(attribute, ffi.ByteSpan, "len")))
+    return look_up()
 
 
 def _run(frame: Array, header: Array, function: Array, helper: int) -> Array:
@@ -197,6 +210,7 @@ def _run(frame: Array, header: Array, function: Array, helper: int) -> Array:
     when(_get(header, _Header, "threads") > 1, share)
     _work(job)
     _wait(job, tasks)
+    _wait_while(lambda: _field(job, _Job, "waking").acquire(0) > 0)
     faults = _get(job, _Job, "faults")
     _release(job)
     return faults
@@ -233,18 +247,17 @@ def _handle(helper: int, loader: int, frame: Array) -> Array:
     return branch(branch(extension != 0, asks_for_metadata, lambda: np.False_), describe, execute)
 
 
-def _load(attribute: bytes) -> int:
-    """Makes the attribute's kernel known to the handler, and gives its address."""
+def _load(attribute: bytes) -> None:
+    """Makes the attribute's kernel known to the handler."""
     key = _Header.from_buffer_copy(attribute).key
     with _LOCK:
         if key not in _LOADED:
             function = compiler.load(Code(key, attribute[ctypes.sizeof(_Header) :]))
             _LOADED[key] = _Loaded(key, function, _CHAINS[key % len(_CHAINS)])
             _CHAINS[key % len(_CHAINS)] = ctypes.addressof(_LOADED[key])
-        return _LOADED[key].function
 
 
-_LOADER = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(
+_LOADER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(
     lambda text, length: _load(ctypes.string_at(text, length))
 )
 
