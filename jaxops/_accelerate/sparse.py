@@ -125,5 +125,8 @@ def in_lax(eqn: Any) -> Jaxpr | None:
         return None
     function = functools.partial(_PRODUCTS[eqn.primitive.name], **eqn.params)
     with eqn.ctx.manager, jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
-        closed = jax.make_jaxpr(function)(*avals[:-1])
+        try:
+            closed = jax.make_jaxpr(function)(*avals[:-1])
+        except jax.dtypes.TypePromotionError:  # Floats of 8 bits have no common type with others.
+            return None
     return closed.jaxpr if not closed.consts and closed.out_avals == avals[-1:] else None

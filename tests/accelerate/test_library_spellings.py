@@ -146,6 +146,40 @@ def test_a_masked_row_times_an_infinity_is_still_nan(nodes, rng):
     assert_same(accelerate(function)(x, f, i, j), expected)
 
 
+def padded(rows, before, after):
+    return jnp.pad(rows, ((before, after), (0, 0)))
+
+
+# Each has a row for each edge, and the last is padding.
+PADDED = {
+    "rows": lambda x, i: padded(x[i[1:]], 0, 1),
+    "sums of rows": lambda x, i: padded(x[i[1:]], 0, 1).sum(1, keepdims=True),
+    "products": lambda x, i: padded(x[i[1:]], 0, 1) @ x[:4],
+    "a slice": lambda x, i: jnp.concatenate([x[i[1:]], padded(x[i], 1, 0)])[:EDGES],
+}
+
+
+@pytest.mark.parametrize("name", PADDED)
+def test_padding_times_an_infinity_is_still_nan(name, rng):
+    def function(x, f, i):
+        rows = PADDED[name](x, i)
+        elsewhere = padded(x[i[:1]], EDGES - 1, 0)[:, : rows.shape[1]]
+        return summed(rows * f, i), summed(rows * elsewhere, i)
+
+    args = normal(rng, NODES, 4).round(), np.ones((EDGES, 1), "f4"), edges(rng)[0]
+    args[1][-1] = np.inf
+    expected = jax.jit(function)(*args)
+    assert np.isnan(expected[0]).any()
+    assert_same(accelerate(function)(*args), expected)
+
+
+def test_a_weight_that_is_a_product_of_integers(rng):
+    def function(x, i, j):
+        return summed(x[i] * lax.mul(i, j, out_dtype="f4")[:, None], j)
+
+    assert ops(function, normal(rng, NODES, 4), *edges(rng)) == ["gather_reduce"]
+
+
 def test_a_difference_of_close_rows_keeps_its_digits(rng):
     def function(x, w, i, j):
         return summed((x[i] - x[j]) * w, j), summed((x[i] + -x[j]) * w, j)
@@ -232,6 +266,15 @@ def test_sparse_products_have_a_fixed_order(name, shape, rng):
         assert_same(jax.jit(form)(*args), expected)
         assert "gather_sum" in primitives(form, *args) and lax_sums(form, *args) == 0
     assert ops(loss, *args).count("gather_reduce") == name.startswith("B")
+
+
+def test_a_sparse_product_of_8_bit_floats():
+    def function(data, x):
+        options = {"dimension_numbers": (([1], [0]), ([], [])), "preferred_element_type": "f4"}
+        return sparse.bcoo_dot_general(MATRICES["BCOO"](data), x, **options)
+
+    args = (np.ones(n, jnp.float8_e4m3fn) for n in (6, 4))
+    np.testing.assert_array_equal(accelerate(function)(*args), [2, 0, 3])
 
 
 BATCHED = [((5, 2, 4), (([2], [2]), ([0], [1]))), ((4, 5), (([2], [0]), ([], [])))]

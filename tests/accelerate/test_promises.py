@@ -72,6 +72,18 @@ def test_sorted_ids_with_padding_at_both_ends(rng):
     np.testing.assert_array_equal(sums, sums_of(x[j], np.sort(ids)))
 
 
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_sorted_rows_that_are_shuffled_are_not_sorted(is_shuffled):
+    def function(x, i):
+        rows = jnp.take(x, jnp.sort(i), axis=0, mode="clip")
+        rows = rows.reshape(3, 4, 2).swapaxes(0, 1).reshape(12, 2) if is_shuffled else rows
+        return jax.ops.segment_sum(rows, i, 4)
+
+    jaxpr = jax.make_jaxpr(accelerate(function))(jnp.ones((4, 2)), np.arange(12)).jaxpr
+    [eqn] = jaxops_equations(jaxpr)
+    assert eqn.params["dims"].sorted_ends == (not is_shuffled, False)
+
+
 @pytest.mark.parametrize(
     "indices, is_sorted, is_unique",
     [

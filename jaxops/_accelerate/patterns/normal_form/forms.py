@@ -38,6 +38,7 @@ from jaxops._accelerate.patterns.normal_form.terms import (
     Form,
     Labelled,
     Term,
+    has_gaps,
     without,
 )
 from jaxops._accelerate.primitives import name_of
@@ -82,6 +83,11 @@ def only_factor(form: Form, shape: tuple) -> Factor | None:
     [term, *others] = form
     is_plain = not (others or term.is_negated or term.factors[1:] or term.factors[0].masks)
     return term.factors[0] if is_plain and term.shape == shape else None
+
+
+def _are_inexact(eqn: Equation) -> bool:
+    """A product may have a result of another dtype than its operands."""
+    return all(x.aval.dtype in INEXACT for x in (*eqn.invars, *eqn.outvars))
 
 
 def _converted(x: Labelled, dtype: Any) -> Labelled:
@@ -183,9 +189,8 @@ class Forms:
             form = self._operand(x, eqn)
             weight = only_factor(self._operand(other, eqn), aval.shape)
             is_scaled = weight and len(weight.axes) < len(Term.of(eqn.outvars[0]).factors[0].axes)
-            if any(
-                t.is_padded or (len(t.shape) > aval.ndim and (t.shared_masks or not is_scaled))
-                for t in form
+            if has_gaps(form, aval.shape) or any(
+                len(t.shape) > aval.ndim and (t.shared_masks or not is_scaled) for t in form
             ):
                 form = as_factor(x, range(x.aval.ndim), aval.shape)
             sides.append(form)
@@ -193,7 +198,7 @@ class Forms:
 
     def mul(self, eqn: Equation) -> Iterator[Form]:
         aval = eqn.outvars[0].aval
-        if aval.dtype in INEXACT and not rounds_product(eqn):
+        if _are_inexact(eqn) and not rounds_product(eqn):
             wholes = [as_factor(x, range(x.aval.ndim), aval.shape) for x in eqn.invars]
             yield multiplied(self._sides(eqn), wholes, aval.ndim)
 
@@ -259,15 +264,12 @@ class Forms:
     def pad(self, eqn: Equation) -> Iterator[Form]:
         fill, config = eqn.invars[1], eqn.params["padding_config"]
         if self._graph.constant(fill) == 0 and not any(between for *_, between in config):
-            offsets, shape = [low for low, _, _ in config], eqn.outvars[0].aval.shape
-            terms = self._block(eqn, [-low for low in offsets], shape)
-            grows = any(max(low, high) > 0 for low, high, _ in config)
-            yield [term._replace(is_padded=term.is_padded or grows) for term in terms]
+            yield self._block(eqn, [-low for low, _, _ in config], eqn.outvars[0].aval.shape)
 
     def _summands(self, eqn: Equation) -> Form:
         """The terms of a `reduce_sum` or a `dot_general`, whose last axes it sums over."""
         aval, arrays = eqn.outvars[0].aval, (*eqn.invars, *eqn.outvars)
-        if not all(has_form(x) and x.aval.dtype in INEXACT for x in arrays):
+        if not (all(map(has_form, arrays)) and _are_inexact(eqn)):
             return []
         places, shape = axes_of_sum(eqn)
         sides = [self._placed(x, own, shape, sums=False) for x, own in zip(eqn.invars, places)]
@@ -281,7 +283,7 @@ class Forms:
             return []
         else:
             wholes = [as_factor(x, own, shape) for x, own in zip(eqn.invars, places)]
-            sides = [w if any(t.is_padded for t in s) else s for s, w in zip(sides, wholes)]
+            sides = [w if has_gaps(s, shape) else s for s, w in zip(sides, wholes)]
             terms = [
                 term._replace(precision=eqn.params["precision"], origins=(*term.origins, eqn))
                 for term in multiplied(sides, wholes, len(shape))

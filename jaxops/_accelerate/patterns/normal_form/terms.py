@@ -5,6 +5,7 @@ Each array in a term is a variable or a `Recipe`, until a replacement is traced.
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -100,7 +101,10 @@ class Factor(NamedTuple):
         """The factor with a change to the axes of each of its arrays."""
         read = self.read
         if read:
-            at = read.at._replace(positions=change(read.at.positions))
+            # A list that gets several axes may be transposed before they are merged again.
+            positions = change(read.at.positions)
+            is_sorted = read.at.is_sorted and len(positions.axes) == 1
+            at = read.at._replace(positions=positions, is_sorted=is_sorted)
             read = Read(change(read.table), at, read.fill)
         read = read if read and read.edges else None
         return Factor(change(self.value), read, tuple(map(change, self.masks)), self.divides)
@@ -113,7 +117,6 @@ class Term(NamedTuple):
         start: where the block starts along each axis.
         shape: its extent.
         precision: that of the sum over the axes that the array lacks.
-        is_padded: whether the array has zeros beside it, which belong to no term.
         origins: the gathers, matrix products and splits that the term was read through.
         steps: through how many equations it was read.
     """
@@ -123,7 +126,6 @@ class Term(NamedTuple):
     shape: tuple[int, ...]
     is_negated: bool = False
     precision: Any = None
-    is_padded: bool = False
     origins: tuple[Equation, ...] = ()
     steps: int = 0
 
@@ -193,6 +195,17 @@ class Term(NamedTuple):
 
 Form = Sequence[Term]
 """An array, as the sum of these terms."""
+
+
+def has_gaps(form: Form, shape: Sequence[int]) -> bool:
+    """Whether an array of this shape has zeros that belong to no term, as padding does."""
+    blocks = [[range(a, a + n) for a, n in zip(term.start, term.shape)] for term in form]
+    # Along each axis, a gap starts at 0 or where a block ends.
+    starts = [{0, *(block[d].stop for block in blocks)} - {n} for d, n in enumerate(shape)]
+    return not all(
+        any(all(map(operator.contains, block, corner)) for block in blocks)
+        for corner in itertools.product(*starts)
+    )
 
 
 def origins(terms: Iterable[Term], name: str) -> list[Equation]:
