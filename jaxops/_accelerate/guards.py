@@ -40,9 +40,19 @@ def _transpose(ct: Any, _: Any, *extras: Array, hook: Hook, order: int) -> list[
     return [ct, *[None] * len(extras)]
 
 
+def _replicated(x: Array, dim: int | None) -> Array:
+    """A hook's own arrays have no batch, so they could not meet one that is split over a mesh."""
+    sharding = jax.typeof(x).sharding
+    if dim is None or sharding.spec[dim] is None:
+        return x
+    parts = (None if d == dim else part for d, part in enumerate(sharding.spec))
+    return jax.reshard(x, sharding.update(spec=jax.P(*parts)))
+
+
 def _batch(axis_data: Any, operands: Any, dims: Any, *, hook: Hook, order: int) -> Any:
     def mapped(order: int, reverse: bool, *extras: Array) -> None:
-        jax.vmap(functools.partial(hook, order, reverse), tuple(dims[1:]))(*extras)
+        whole = map(_replicated, extras, dims[1:])
+        jax.vmap(functools.partial(hook, order, reverse), tuple(dims[1:]))(*whole)
 
     is_mapped = any(dim is not None for dim in dims[1:])
     return guard_p.bind(*operands, hook=mapped if is_mapped else hook, order=order), dims[0]

@@ -160,6 +160,33 @@ def test_a_gradient_through_a_shard_map_that_leaves_an_axis_explicit():
         assert_same(*(jax.jit(jax.grad(f))(*args) for f in (accelerate(loss), loss)))
 
 
+def test_a_gradient_outside_a_vmap_over_an_explicit_axis():
+    def gradient(function):
+        return jax.jit(jax.grad(lambda *args: (jax.vmap(function)(*args) ** 2).sum()))(*args)
+
+    def bag(x, ids):
+        return x[ids].sum(0)
+
+    mesh = cpu_mesh(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        args = place(mesh, [jnp.stack([X, -X] * 2), np.stack([IDS] * 4)], [P("x")] * 2)
+        assert_same(gradient(accelerate(bag)), gradient(bag))
+
+
+def test_a_product_over_edges_that_is_left_unreduced():
+    def product(x, ids):
+        rows = x.at[ids].get(out_sharding=P("x"))
+        return jnp.einsum("ed,ec->dc", rows, 2 * rows, out_sharding=P(unreduced={"x"}))
+
+    def summed(function):
+        return jax.jit(jax.value_and_grad(lambda *a: jax.reshard(function(*a), P()).sum()))(*args)
+
+    mesh = cpu_mesh(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        args = place(mesh, [X[:4], IDS], [P(), P("x")])
+        assert_same(summed(accelerate(product)), summed(product))
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_data_parallel_gradients_keep_their_shardings_and_gather_nothing(kind):
     def loss(x, ids):

@@ -114,6 +114,8 @@ def over_axes(eqn: Equation, graph: Graph) -> Rewrite | None:
     terms, rank = forms.summands(eqn), aval.ndim
     if not any(term.has_read and term.long_axes(rank) for term in terms):
         return None
+    if aval.sharding.spec.unreduced:
+        return None  # Each device keeps its own part of the sum, which no replacement gives.
     is_dot = name_of(eqn) == "dot_general"
 
     def plan(planner: Planner, term: Term) -> Plan:
