@@ -146,6 +146,16 @@ def test_a_masked_row_times_an_infinity_is_still_nan(nodes, rng):
     assert_same(accelerate(function)(x, f, i, j), expected)
 
 
+def test_debug_nans_sees_no_fill_value_that_goes_unread(rng):
+    def loss(x, f, i):
+        return summed(jnp.where((i >= 0)[:, None], jnp.take(x, i, axis=0), 0) * f, i).sum()
+
+    args = normal(rng, NODES, 4), normal(rng, EDGES, 4), edges(rng)[0] % NODES
+    with jax.debug_nans(True):
+        gradient = jax.grad(accelerate(loss), 1)(*args)
+    np.testing.assert_array_equal(gradient, args[0][args[2]])
+
+
 def padded(rows, before, after):
     return jnp.pad(rows, ((before, after), (0, 0)))
 

@@ -62,9 +62,10 @@ def test_a_rounding_that_can_come_first_keeps_the_sum_fused(name):
         ("BF16_BF16_F32", "f4", "gather"),
         ("BF16_BF16_F32", "bfloat16", "gather_reduce"),
         ("F32_F32_F32", "f4", "gather_reduce"),
+        ("F64_F64_F64", "f4", "gather"),
     ],
 )
-def test_an_algorithm_that_rounds_its_operands_is_kept(precision, dtype, op):
+def test_an_algorithm_that_a_fused_sum_would_change_is_kept(precision, dtype, op):
     def function(t, w):
         return jnp.einsum("bld,bl->bd", t[BAGS], w, precision=precision)
 

@@ -16,9 +16,11 @@ _OPERANDS: dict[Any, Any] = {
     lax.DotAlgorithmPreset.F16_F16_F32: np.float16,
     lax.DotAlgorithmPreset.BF16_BF16_F32: jnp.bfloat16,
     lax.DotAlgorithmPreset.F32_F32_F32: np.float32,
-    lax.DotAlgorithmPreset.F64_F64_F64: np.float64,
 }
-"""The widest operands that each algorithm takes as they are."""
+"""The widest operands that each algorithm takes as they are.
+
+One that sums in float64 is not listed, since a fused sum of float32 would lose those digits.
+"""
 
 
 def dtypes_of(conversion: Equation) -> tuple[Any, Any]:

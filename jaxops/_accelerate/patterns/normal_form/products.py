@@ -66,19 +66,21 @@ def without_extra_rows(sums: Labelled, at: Index) -> Labelled:
     return Labelled(later(_folded, sums, at.size), without(sums.axes, [NODES] * (at.size == 1)))
 
 
-def _extended(table: Labelled, fill: Fill | None, order: Axes) -> Array:
+def _extended(table: Labelled, fill: Fill | None, at: Index, order: Axes) -> Array:
     x, axis = table.aligned(order), order.index(NODES)
     last, first = (lax.index_in_dim(x, k, axis) for k in (-1, 0))
     strays = jnp.concatenate([last, first], axis)
-    strays = jnp.full_like(strays, fill.value.item()) if fill else forward_only(strays)
+    strays = jnp.zeros_like(strays) if fill else forward_only(strays)
+    if fill and fill.value != 0:  # `jax_debug_nans` would object to a NaN that no edge reads.
+        is_stray = (at.positions.array >= x.shape[axis]) & (at.positions.array < at.size - 1)
+        strays = jnp.where(is_stray.any(), fill.value.item(), strays)
     return jnp.concatenate([x, strays, jnp.zeros_like(first)], axis)
 
 
 def with_zero_row(read: Read, masks: tuple[Labelled, ...]) -> Read:
     """The same rows, masked, from a table that has the fill value and zeros as further rows."""
-    order = union(read.table.axes, [NODES])
-    table = Labelled(later(_extended, read.table, read.fill, order), order)
-    return Read(table, with_extra_rows(read.at, masks))
+    order, at = union(read.table.axes, [NODES]), with_extra_rows(read.at, masks)
+    return Read(Labelled(later(_extended, read.table, read.fill, at, order), order), at)
 
 
 def with_every_row(factor: Factor, term: Term, deterministic: bool) -> tuple[Factor, Index]:
