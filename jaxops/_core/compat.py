@@ -45,9 +45,6 @@ def is_converted_by_jax() -> bool:
     return sys._getframe(2).f_globals.get("__name__", "").startswith("jax.")
 
 
-WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
-"""Whether XLA on a CPU converts a whole bfloat16 array to float32 to scatter into it or loop."""
-
 VECTORISES_SIN = jax.__version_info__ >= (0, 12)
 """Whether XLA on a CPU has vector code for sin and cos. Before 0.12 it calls the C library."""
 

@@ -77,7 +77,7 @@ class Partition:
         return rows - lax.axis_index(self.axes[label]).astype(dtype) * share
 
 
-class Work(Partition):
+class SharedWork(Partition):
     """A partition of a reduction, and how the shards' partial results become its result.
 
     Attributes:
@@ -118,7 +118,9 @@ class Work(Partition):
         self.traffic += bool(self._repeated) * self._bytes(terms, self.result)
 
     @classmethod
-    def cheapest(cls, reduction: str, operands: Sequence[Labelled], result: Labelled) -> "Work":
+    def cheapest(
+        cls, reduction: str, operands: Sequence[Labelled], result: Labelled
+    ) -> "SharedWork":
         """Where the arrays' shardings disagree, the choice that moves the least data."""
         arrays = [*operands, result]
         sharded = [array for array in arrays if any(layout_of(array[0]))]

@@ -76,9 +76,8 @@ class GatheredProducts(Method):
 
         def step(first: Any, done: Any, total: Array) -> Array:
             products = left(first) * right(first).astype(working)
-            return total + jnp.where(jnp.arange(blocks.columns) >= done - first, products, 0).sum(
-                -1
-            )
+            is_new = jnp.arange(blocks.columns) >= done - first
+            return total + jnp.where(is_new, products, 0).sum(-1)
 
         total = blocks.loop(step, jnp.zeros((*problem.edges, blocks.groups), working))
         if blocks.groups != math.prod(problem.row[: problem.head_dims]):

@@ -8,7 +8,7 @@ from typing import Any
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
-from jaxops._core.labels import Labelled, Partition, Work, spec_of
+from jaxops._core.labels import Labelled, Partition, SharedWork, spec_of
 from jaxops._core.partitioner import Shards
 from jaxops._core.primitive import Rule
 
@@ -66,7 +66,7 @@ def summed_shards(
 
     ``local(is_partial, *arrays)`` gives a list, which must be unrounded if it is a partial sum.
     """
-    work = Work.cheapest("sum", operands, results[0])
+    work = SharedWork.cheapest("sum", operands, results[0])
 
     def on_shard(*arrays: Any) -> list[Any]:
         return [work.combine(x)[0].astype(dtype) for x in local(bool(work.partial), *arrays)]

@@ -68,12 +68,9 @@ def _table_params(
     return params | {"out_sharding": (out_sharding and params["out_sharding"]) or default}
 
 
-def _counts(ids: Array, rank: int, **params: Any) -> Array:
+def _counts(ids: Array, rank: int, *, out_sharding: Any, **params: Any) -> Array:
     """The size of each segment, with this rank."""
-    params |= {
-        "out_sharding": with_dimensions(params["out_sharding"], [0]),
-        "implementation": "xla",
-    }
+    params |= {"out_sharding": with_dimensions(out_sharding, [0]), "implementation": "xla"}
     counts = bind(scatter_add_p, jnp.ones_like(ids, np.int32), ids, **params)
     return jnp.expand_dims(counts, range(1, rank))
 

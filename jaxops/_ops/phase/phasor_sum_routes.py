@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
-from jaxops._core.labels import Labelled, Partition, Work, spec_of
+from jaxops._core.labels import Labelled, Partition, SharedWork, spec_of
 from jaxops._core.lowering import Kernel, Routes
 from jaxops._core.partitioner import Labels, Shards
 from jaxops._core.primitive import Rule
@@ -144,7 +144,7 @@ def _per_shard(
     local: Rule, avals_in: Any, avals_out: Any, *, x_parts: int, **params: Any
 ) -> Shards:
     *operands, result = _labelled([*avals_in, *avals_out], x_parts)
-    work = Work.cheapest("sum", operands, result)
+    work = SharedWork.cheapest("sum", operands, result)
 
     def on_shard(*arrays: Array) -> Array:
         return work.combine(local(*arrays, x_parts=x_parts, **params))[0]

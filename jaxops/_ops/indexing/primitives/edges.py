@@ -142,17 +142,22 @@ def _product_taylor(
 
 
 def _tied_means(
-    changes: Sequence[Array], value: Array, primals: Any, *, dims: EdgeDims, **params: Any
+    changes: Sequence[Array],
+    value: Array,
+    primals: Any,
+    *,
+    dims: EdgeDims,
+    dtype: np.dtype,
+    **params: Any,
 ) -> list[Array]:
     """For each change of `x`, its mean over the rows that tie for the maximum `value`."""
     x, sources, targets = primals
     tied = Operands(x, sources, targets, None, lax.stop_gradient(x), lax.stop_gradient(value))
-    params["dtype"] = working_dtype(value.dtype)
     ties, *totals = (
-        bind_edges(gather_sum_p, tied._replace(x=terms), dims, **params)
+        bind_edges(gather_sum_p, tied._replace(x=terms), dims, dtype=working_dtype(dtype), **params)
         for terms in (jnp.ones_like(x), *changes)
     )
-    return [(total / jnp.maximum(ties, 1)).astype(value.dtype) for total in totals]
+    return [(total / jnp.maximum(ties, 1)).astype(dtype) for total in totals]
 
 
 def _max_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Array, Any]:

@@ -45,18 +45,25 @@ def _xla(target: Target, offsets: Array, *, length: Any) -> Array:
     return lax.cumsum(marks, last) - 1
 
 
-def _jvp(primitive: Primitive, primals: Any, _: Any, **params: Any) -> tuple[Array, Any]:
-    value = primitive.bind(*primals, **params)
+def _jvp(
+    primitive: Primitive, primals: Any, _: Any, *, length: Any, implementation: str
+) -> tuple[Array, Any]:
+    value = primitive.bind(*primals, length=length, implementation=implementation)
     return value, ad.Zero(jax.typeof(value).to_tangent_aval())
 
 
-def _taylor(primitive: Primitive, primals: Any, series: Any, **params: Any) -> tuple[Array, Any]:
-    value = primitive.bind(*primals, **params)
+def _taylor(
+    primitive: Primitive, primals: Any, series: Any, *, length: Any, implementation: str
+) -> tuple[Array, Any]:
+    value = primitive.bind(*primals, length=length, implementation=implementation)
     return value, [jnp.zeros_like(value)] * len(series[0])
 
 
-def _batch(primitive: Primitive, operands: Any, dims: Any, **params: Any) -> tuple[Array, int]:
-    return primitive.bind(jnp.moveaxis(operands[0], dims[0], 0), **params), 0
+def _batch(
+    primitive: Primitive, operands: Any, dims: Any, *, length: Any, implementation: str
+) -> tuple[Array, int]:
+    offsets = jnp.moveaxis(operands[0], dims[0], 0)
+    return primitive.bind(offsets, length=length, implementation=implementation), 0
 
 
 def _kernel_wins(target: Target, offsets: Array, *, length: int) -> bool:

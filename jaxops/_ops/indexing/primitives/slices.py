@@ -123,16 +123,14 @@ def sharding_of(aval: ShapedArray) -> Any:
 
 
 def read_back(
-    table: Array, indices: Array, rows: Any, fill: Any, *, size: Any, **params: Any
+    table: Array, indices: Array, rows: Any, fill: Any, *, axis: int, size: Any, **params: Any
 ) -> Array:
     """The gather that mirrors a scatter with these parameters, whose updates are like `rows`."""
     aval = rows if isinstance(rows, ShapedArray) else jax.typeof(rows)
     params |= {"fill": Fill.of(fill, table.dtype), "out_sharding": sharding_of(aval)}
     if size == 0:  # Every index is dropped, but gather takes none into an empty axis.
-        table = jnp.pad(
-            table, [(0, d == params["axis"]) for d in range(table.ndim)], constant_values=fill
-        )
-    return bind(gather_p, table, indices, **params)
+        table = jnp.pad(table, [(0, d == axis) for d in range(table.ndim)], constant_values=fill)
+    return bind(gather_p, table, indices, axis=axis, **params)
 
 
 def as_cotangent(linear: Any, total: Callable[..., Array]) -> Array:
@@ -161,12 +159,15 @@ def with_batch_in_front(x: Array, dim: int | None, size: Any, mesh_axis: Any) ->
     return repeated(x, lambda x: batching.bdim_at_front(x, None, size, mesh_axis))
 
 
-def _linear_part(primitive: Primitive, x: Any, indices: Array, *base: Any, **params: Any) -> Array:
+def _linear_part(
+    primitive: Primitive, x: Any, indices: Array, *base: Any, out_sharding: Any, **params: Any
+) -> Array:
     if primitive is gather_p:
         params["fill"] = Fill.of(0, x.dtype)
     if is_zero(x):
-        return _resharded(base[0], params["out_sharding"])
-    return bind(primitive, x, indices, *(table for table in base if not is_zero(table)), **params)
+        return _resharded(base[0], out_sharding)
+    tables = (table for table in base if not is_zero(table))
+    return bind(primitive, x, indices, *tables, out_sharding=out_sharding, **params)
 
 
 def _resharded(x: Array, sharding: Any) -> Array:

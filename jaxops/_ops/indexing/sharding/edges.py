@@ -8,7 +8,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
-from jaxops._core.labels import Partition, Work, spec_of
+from jaxops._core.labels import Partition, SharedWork, spec_of
 from jaxops._core.partitioner import Labels, Shards
 from jaxops._core.primitive import Rule
 from jaxops._math.dtypes import working_dtype
@@ -39,7 +39,7 @@ def per_shard(
 ) -> Shards:
     """Each shard takes its own edges, or those that touch its part of a table."""
     *operands, result = zip([*avals_in, *avals_out], labels(avals_in, avals_out, dims=dims))
-    work, dtype = Work.cheapest(reduction, operands, result), avals_out[0].dtype
+    work, dtype = SharedWork.cheapest(reduction, operands, result), avals_out[0].dtype
     shapes = dims.named([work.local_shape(*operand) for operand in operands])
     target = shapes.y or work.local_shape(*result)
     params["dims"] = dataclasses.replace(dims, clipped_ends=(False, False))

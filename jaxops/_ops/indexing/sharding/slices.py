@@ -8,7 +8,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
-from jaxops._core.labels import Layout, Work, axes_in, layout_of, spec_of
+from jaxops._core.labels import Layout, SharedWork, axes_in, layout_of, spec_of
 from jaxops._core.partitioner import Labels, Shards
 from jaxops._core.primitive import Rule
 from jaxops._math.dtypes import working_dtype
@@ -65,15 +65,16 @@ def with_dimensions(sharding: Any, dims: Sequence[int | None]) -> Any:
     return sharding.update(spec=sharding.spec.update(partitions=[entries.get(d) for d in dims]))
 
 
-def gather_per_shard(local: Rule, avals_in: Any, avals_out: Any, **params: Any) -> Shards | None:
+def gather_per_shard(
+    local: Rule, avals_in: Any, avals_out: Any, *, axis: int, batch_dims: int, **params: Any
+) -> Shards | None:
     """gather on each shard, if the result's sharding lets every shard work alone."""
-    (x, indices), axis, batch_dims = avals_in, params["axis"], params["batch_dims"]
-    rows = layout_of(avals_out[0])
+    (x, indices), rows = avals_in, layout_of(avals_out[0])
     end = axis + indices.ndim - batch_dims
     table, index = [*rows[:axis], (), *rows[end:]], [*rows[:batch_dims], *rows[axis:end]]
     if any(have and have != need for have, need in zip(layout_of(x), table)):
         return None
-    function = functools.partial(local, **params)
+    function = functools.partial(local, axis=axis, batch_dims=batch_dims, **params)
     return Shards(function, [spec_of(table), spec_of(index)], spec_of(rows))
 
 
@@ -88,22 +89,32 @@ def scatter_labels(
     return [rows, [*rows[:batch_dims], *count], *[table] * (len(base) + len(avals_out))]
 
 
-def scatter_per_shard(local: Rule, avals_in: Any, avals_out: Any, **params: Any) -> Shards:
+def scatter_per_shard(
+    local: Rule,
+    avals_in: Any,
+    avals_out: Any,
+    *,
+    axis: int,
+    batch_dims: int,
+    size: Any,
+    mode: str,
+    wrap_negative_indices: bool = True,
+    **params: Any,
+) -> Shards:
     """scatter_add or segment_reduce on each shard's updates, and then across the shards' tables."""
-    labels, reduction = (
-        scatter_labels(avals_in, avals_out, **params),
-        params.get("reduction", "sum"),
-    )
+    labels = scatter_labels(avals_in, avals_out, axis=axis, batch_dims=batch_dims)
+    reduction = params.get("reduction", "sum")
     operands, result = list(zip(avals_in[:2], labels)), (avals_out[0], labels[-1])
-    work, dtype = Work.cheapest(reduction, operands, result), avals_out[0].dtype
+    work, dtype = SharedWork.cheapest(reduction, operands, result), avals_out[0].dtype
+    share = work.local_shape(*result)[axis]
+    local = functools.partial(local, axis=axis, batch_dims=batch_dims, size=share)
 
     def on_shard(updates: Array, indices: Array, *base: Array) -> Any:
-        own = dict(params)
+        own = params | {"mode": mode, "wrap_negative_indices": wrap_negative_indices}
         if "table" in work.axes:
-            size, mode, share = own["size"], own["mode"], work.local_shape(*result)[own["axis"]]
-            positions = to_positions(indices, size, mode, own.get("wrap_negative_indices", True))
+            positions = to_positions(indices, size, mode, wrap_negative_indices)
             indices = work.local_rows(positions, "table", share)
-            own |= {"size": share, "mode": "fill", "wrap_negative_indices": False}
+            own |= {"mode": "fill", "wrap_negative_indices": False}
             if mode != "fill":  # What was promised of the indices may not hold of the positions.
                 own |= {"indices_are_sorted": False, "unique_indices": False}
         if not work.partial:
