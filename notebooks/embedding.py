@@ -90,7 +90,7 @@ for site in jaxops.explain(accelerated, params, tokens, tags):
     print("line:   ", linecache.getline(file, int(line)).strip())
     print("pattern:", site.pattern)
     print("op:     ", site.op)
-    print("reason: ", site.reason)
+    print("sizes:  ", site.sizes)
 
 # %% [markdown]
 # ## The table's gradient
