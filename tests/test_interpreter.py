@@ -366,8 +366,7 @@ def test_faulty_launch(refused, message, options):
 
 
 def test_atomics_refuse_other_dtypes(refused):
-    for dtype in ("f4", "u2"):
-        refused("no atomic_add", lambda t, out: out.atomic_add(0, 1), results=[flat(1, dtype)])
+    refused("no atomic_add", lambda t, out: out.atomic_add(0, 1), results=[flat(1, "u2")])
     refused("no atomic_max", lambda t, out: out.atomic_max(0, 1), results=[flat(1, "i4")])
 
 

@@ -16,14 +16,14 @@ from jax import export
 from jaxops._core.target import Target
 from jaxops._kernels.cpu import partial_tables, reduce_runs
 from jaxops._kernels.cpu.sort import Sort
-from jaxops._kernels.gpu.integer_sums import Atomics
+from jaxops._kernels.gpu.passes import Atomics
 from jaxops._math import fixed_point
 from jaxops._math.dtypes import working_dtype
 from jaxops._math.indexing import Resolver
 from jaxops._sums import costs, in_lax, products
 from jaxops._sums.in_steps import Blocks, ComplexWeights, Gathered, SoftmaxInSteps
 from jaxops._sums.on_cpu import CpuBuckets, CpuRuns, CpuTables
-from jaxops._sums.on_gpu import GpuRuns, IntegerSums
+from jaxops._sums.on_gpu import GpuRuns, IntegerExtremes, IntegerSums
 from jaxops._sums.on_tpu import TpuRuns
 from jaxops._sums.problem import Method, Problem
 from jaxops._sums.products import DOT
@@ -240,7 +240,7 @@ def _in_lax(problem: Problem, target: Target) -> Method:
 
 _LARGE_EXTREME = 2**22
 """From this many terms, a maximum in a fixed order takes the kernels. XLA's needs an atomic for
-every term, and took 35 times as long with equal indices. Below, the kernels' launches cost more."""
+every term, and took 35 times as long with equal indices. Below, their launches may cost more."""
 _LONGEST_BAG = 128
 """One thread walks a whole bag, so longer ones are reduced as segments are."""
 _NARROW_IN_SHARED_MEMORY = 32
@@ -251,29 +251,57 @@ _SUMS_IN_L2 = 2**22
 """They take 32 MiB, which the L2 cache of an A100 or H200 holds."""
 _MOST_PARTS = 4
 """The most blocks that share out a slice of the table. Each reads all of the slice's updates."""
+_FEW_TERMS = 2**22
+"""Up to this many, `_NARROW_IN_SHARED_MEMORY` holds for any table of an eighth as many sums."""
 _COMMON_SCALE_FROM = 2**21
 """With fewer updates, a common scale costs more than the atomics that it saves."""
 
 
-def _integer_sums(problem: Problem) -> Atomics | None:
-    """How integer atomics would sum the terms, or None if a sort is better."""
+def _suits_atomics(problem: Problem) -> bool:
+    """Whether the kernels with integer atomics can take the terms, and no order spares a sort."""
     batch, outer, size, count, width = problem.extents
-    sums, is_dense = batch * outer * size * width, size <= 4 * count
-    can_sum = problem.terms.name in ("float16", "bfloat16", "float32") and sums < 2**31
-    can_sum &= working_dtype(problem.dtype) == np.float32 and count <= fixed_point.MOST_TERMS
-    if problem.reduction != "sum" or problem.grouped or not can_sum:
+    return (
+        problem.terms.name in ("float16", "bfloat16", "float32")
+        and working_dtype(problem.dtype) == np.float32
+        and batch * outer * size * width < 2**31
+        and count <= fixed_point.MOST_TERMS
+        and not problem.grouped
+    )
+
+
+def _is_small(problem: Problem) -> bool:
+    """Whether the launches of a sort would cost more than atomics on rows that are not narrow."""
+    batch, outer, size, _, width = problem.extents
+    is_short = problem.elements <= _FEW_TERMS and batch * outer * size * width <= _FEW_TERMS // 8
+    return is_short and width <= _NARROW_IN_SHARED_MEMORY
+
+
+def _is_narrow(problem: Problem) -> bool:
+    """Whether atomics on the whole table beat a sort."""
+    batch, outer, size, count, width = problem.extents
+    is_in_l2 = batch * outer * size * width <= _SUMS_IN_L2 and 4 * size <= count
+    narrow = _NARROW_IN_L2 if is_in_l2 else _NARROW
+    return size <= 4 * count and (width <= narrow or _is_small(problem))
+
+
+def _by_atomics(problem: Problem) -> IntegerSums | IntegerExtremes | None:
+    """How integer atomics would reduce the terms, or None if a sort is better."""
+    batch, outer, size, count, width = problem.extents
+    if problem.reduction == "softmax" or not _suits_atomics(problem):
         return None
-    if problem.has_base and not is_dense:
+    if problem.reduction != "sum":
+        return IntegerExtremes(Atomics("keys")) if _is_narrow(problem) else None
+    if problem.has_base and size > 4 * count:
         return None
     # One kernel can do it all if there are many slices, or little work in each.
     is_busy = batch * outer >= 64 or count * width <= 2**14
     if is_busy and size * width <= Atomics.shared_sums * _MOST_PARTS:
-        return Atomics("by slice") if width <= _NARROW_IN_SHARED_MEMORY else None
-    is_in_l2 = sums <= _SUMS_IN_L2 and 4 * size <= count
-    if not is_dense or width > (_NARROW_IN_L2 if is_in_l2 else _NARROW):
+        return IntegerSums(Atomics("by slice")) if width <= _NARROW_IN_SHARED_MEMORY else None
+    if not _is_narrow(problem):
         return None
-    is_costly = sums > Atomics.cached_sums and problem.elements >= _COMMON_SCALE_FROM
-    return Atomics("common scale" if is_costly else "own scales")
+    is_cached = batch * outer * size * width <= Atomics.cached_sums
+    is_costly = not is_cached and problem.elements >= _COMMON_SCALE_FROM
+    return IntegerSums(Atomics("common scale" if is_costly else "own scales"))
 
 
 def _is_grouped(problem: Problem) -> bool:
@@ -282,9 +310,10 @@ def _is_grouped(problem: Problem) -> bool:
 
 
 def _makes_terms(problem: Problem) -> bool:
-    """The terms of narrow rows take no more memory than sorting the edges would."""
-    is_narrow = problem.reduction == "sum" and problem.extents.width <= _NARROW
-    return problem.source is not None and is_narrow and not _is_grouped(problem)
+    """The terms of narrow rows take no more memory than sorting the edges would, or 16 MiB."""
+    if problem.source is None or problem.reduction != "sum" or _is_grouped(problem):
+        return False
+    return problem.extents.width <= _NARROW or (_is_small(problem) and bool(_by_atomics(problem)))
 
 
 def _on_gpu(problem: Problem, target: Target) -> Method:
@@ -298,16 +327,16 @@ def _on_gpu(problem: Problem, target: Target) -> Method:
     if problem.reduction == "softmax":
         largest, total = SoftmaxInSteps.steps(problem)
         # Atomics then beat a sort, unless so few rows share them that they wait for each other.
-        if width <= _NARROW and size >= 4096 and (atomics := _integer_sums(total)):
-            return SoftmaxInSteps(_in_lax(largest, target), IntegerSums(atomics))
-    if problem.source is None and (atomics := _integer_sums(problem)):
-        return IntegerSums(atomics)
+        if width <= _NARROW and size >= 4096 and (method := _by_atomics(total)):
+            return SoftmaxInSteps(_in_lax(largest, target), method)
+    if problem.source is None and (method := _by_atomics(problem)):
+        return method
     if problem.bags and count <= _LONGEST_BAG:
         return GpuRuns("bags")
     if _is_grouped(problem):
         return GpuRuns("grouped")
     # The bounds of every row would cost far more than the indices, and much beside the table.
-    ratio = 1 if problem.has_base else 4 if outer * width * problem.dtype.itemsize < 64 else 256
+    ratio = 1 if problem.has_base else 3 if outer * width * problem.dtype.itemsize < 64 else 256
     return GpuRuns("sort", by_entry=problem.reduction == "sum" and size > ratio * count)
 
 
@@ -342,14 +371,16 @@ def _gpu_wins(problem: Problem, target: Target) -> bool:
         return False  # In place, XLA has no table to clear.
 
     itemsize, result = problem.terms.itemsize, problem.dtype.itemsize
-    if atomics := _integer_sums(problem):
-        kernels = costs.integers(extents, atomics)
+    if (problem.source is None or _makes_terms(problem)) and (method := _by_atomics(problem)):
+        kernels = costs.integers(extents, method.atomics)
     else:
         source = _table_elements(problem) or elements
         kernels = costs.runs(extents, itemsize, result, problem.grouped, source)
     if _makes_terms(problem) or (problem.source is None and not target.alone):
         kernels += costs.lost_fusion(elements, itemsize)
     kinds = {"min": ["max"], "softmax": ["max", "sum"]}.get(problem.reduction, [problem.reduction])
+    if problem.deterministic and _is_inexact(problem):
+        kinds = ["sum"]  # XLA's maximum of keys skips no atomic.
     return kernels < sum(costs.atomics(extents, result, problem.grouped, kind) for kind in kinds)
 
 

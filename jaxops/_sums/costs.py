@@ -4,7 +4,7 @@ The times are in µs, and were fitted to the benchmark's sweep on an H200. The i
 when the route is chosen, so XLA is given the time of those that suit it best.
 """
 
-from jaxops._kernels.gpu.integer_sums import Atomics
+from jaxops._kernels.gpu.passes import Atomics
 from jaxops._math.indexing import Extents
 
 _BYTES = 4e6

@@ -10,6 +10,8 @@ from jax import Array, lax
 
 from jaxops._core.target import Target
 from jaxops._kernels.gpu import integer_sums, reduce_runs, runs
+from jaxops._kernels.gpu.extremes import extremes
+from jaxops._kernels.gpu.passes import Atomics, Updates
 from jaxops._kernels.gpu.sort import RowOf, Sort
 from jaxops._kernels.gpu.tiling import Sizes
 from jaxops._kernels.terms import Terms
@@ -23,7 +25,7 @@ from jaxops._sums.problem import OUTER, Method, Operands, Problem
 class IntegerSums(Method):
     """Atomics on integers, for narrow rows of terms that exist already."""
 
-    atomics: integer_sums.Atomics
+    atomics: Atomics
 
     def run(self, target: Target, problem: Problem, operands: Operands) -> list[Array]:
         indices, resolve = problem.resolve.for_kernel(problem.listed(operands.targets))
@@ -31,6 +33,20 @@ class IntegerSums(Method):
         updates = problem.arranged(operands.x)
         table = integer_sums.summed(self.atomics, updates, indices, resolve, problem.extents, dtype)
         return [added_to(operands.base, problem.restored(table), problem.dtype)]
+
+
+@dataclasses.dataclass(frozen=True)
+class IntegerExtremes(Method):
+    """The same for a maximum or a minimum."""
+
+    atomics: Atomics
+
+    def run(self, target: Target, problem: Problem, operands: Operands) -> list[Array]:
+        indices, resolve = problem.resolve.for_kernel(problem.listed(operands.targets))
+        extents = problem.extents
+        updates = Updates(problem.arranged(operands.x), indices, resolve, extents, extents.width)
+        table = extremes(self.atomics, updates, problem.reduction)
+        return [problem.restored(table).astype(problem.dtype)]
 
 
 def _row_of(resolve: Resolver, extents: Extents, index: Array, entry: Array) -> Array:

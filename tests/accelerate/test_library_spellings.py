@@ -254,7 +254,9 @@ ROWS = np.int32([0, 0, 2, 2, 2, 3])  # The last entry is padding.
 MATRICES = {
     "BCOO": lambda data: sparse.BCOO((data, np.stack([ROWS, COLUMNS], 1)), shape=(3, 4)),
     "BCSR": lambda data: sparse.BCSR((data, COLUMNS, OFFSETS), shape=(3, 4)),
-    "COO": lambda data: sparse.COO((data[:5], ROWS[:5], COLUMNS[:5]), shape=(3, 4)),
+    "COO": lambda data: sparse.COO(
+        (data[:5], ROWS[:5], COLUMNS[:5]), shape=(3, 4), rows_sorted=True
+    ),
     "CSR": lambda data: sparse.CSR((data[:5], COLUMNS[:5], OFFSETS), shape=(3, 4)),
 }
 

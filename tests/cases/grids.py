@@ -40,7 +40,7 @@ def _paint(values, points):
 
 
 def _transform(op, *operands, **options):
-    is_wide = jnp.result_type(*operands, "c8") == np.complex128
+    is_wide = any(jnp.finfo(jnp.result_type(x)).bits == 64 for x in operands)
     return op(*operands, eps=1e-14 if is_wide else 1e-6, **options)
 
 

@@ -96,6 +96,21 @@ TABLE = {
     "thin, in any order": (segments(M, 1, M, deterministic=False), *["Scatter"] * 2, "StagedSums"),
     "integers": (segments(M, 1, 10**5, "int32"), "CpuTables", "Scatter", "Scatter"),
     "a small maximum": (segments(999, 8, 99, reduction="max"), "CpuTables", "Scatter", "Scatter"),
+    "a crowded maximum": (
+        segments(M, 1, 16, reduction="max"),
+        *("CpuTables", "IntegerExtremes(keys)", "Scatter"),
+    ),
+    "a wide maximum": (
+        segments(M, 64, 999, reduction="max"),
+        "CpuRuns",
+        "GpuRuns(sort)",
+        "Scatter",
+    ),
+    "small": (segments(2**16, 16, 256), "CpuTables", "IntegerSums(own scales)", "StagedSums"),
+    "small messages": (
+        messages(2**15, 32, 2048),
+        *("CpuRuns", "Gathered(IntegerSums(own scales))", "Gathered(StagedSums)"),
+    ),
     "in place": (
         segments(256, 64, M, has_base=True),
         *("CpuRuns", "GpuRuns(sort)", "Compacted(StagedSums)"),

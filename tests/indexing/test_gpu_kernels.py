@@ -18,10 +18,10 @@ from ways import (
 from cases import widen
 from jaxops import scatter_add, segment_max, segment_softmax, segment_sum
 from jaxops._kernels.gpu import tiling
-from jaxops._kernels.gpu.integer_sums import Atomics
+from jaxops._kernels.gpu.passes import Atomics
 from jaxops._kernels.gpu.sort import Sort
 from jaxops._kernels.gpu.threads.program import LANES
-from jaxops._sums.on_gpu import GpuRuns, IntegerSums
+from jaxops._sums.on_gpu import GpuRuns, IntegerExtremes, IntegerSums
 from jaxops._sums.problem import Operands, Problem
 from jaxops._sums.products import DOT, GpuProducts
 
@@ -64,6 +64,20 @@ def test_integer_sums_in_two_passes(size, width, dtype, passes, rng):
     finite = np.where(np.isfinite(widen(data)), data, 0).astype(data.dtype)
     for x in data, finite, np.where(ids[:, None] == 2, 0, finite).astype(data.dtype):
         check(IntegerSums(Atomics(passes, cached_sums=64)), *scatter(x, ids, size))
+
+
+@pytest.mark.parametrize(
+    "size, width, dtype, reduction", [(20, 3, "float32", "max"), (701, 1, "bfloat16", "min")]
+)
+def test_integer_extremes(size, width, dtype, reduction, rng):
+    """Rows 6 and 7 hold only zeros, of which the positive one is the greater. Row 8 is empty."""
+    data, ids = map(np.stack, zip(*(with_hard_rows(rng, 3000, size, width, dtype) for _ in "ab")))
+    ids[np.isin(ids, [6, 7, 8])] = 0
+    ids[:, :4], data[:, :4] = [6, 6, 7, 7], np.array([0.0, -0.0, -0.0, 0.0])[:, None]
+    method = IntegerExtremes(Atomics("keys", cached_sums=128))
+    call = scatter(data, ids, size, reduction=reduction)
+    check(method, *call)
+    assert (np.signbit(computed(method, *call)[0][:, 6:8]) == (reduction == "min")).all()
 
 
 COMMON_SCALE = IntegerSums(

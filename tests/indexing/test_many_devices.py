@@ -639,5 +639,5 @@ print(json.dumps(events))
 
 
 def test_the_persistent_cache_tells_programs_apart_and_finds_them_again(tmp_path):
-    first, second = (json.loads(run_python(USE_CACHE, tmp_path)) for _ in range(2))
+    first, second = (json.loads(run_python(USE_CACHE, tmp_path, JAX_PLATFORMS="cpu")) for _ in "ab")
     assert first["cache_misses"] == second["cache_hits"] == 4

@@ -77,7 +77,7 @@ def test_scatter_add_to_a_donated_table_costs_what_its_indices_cost(dtype, width
 
 @pytest.mark.parametrize(
     "name, form",
-    itertools.product(WAYS, FORMS)
+    list(itertools.product(WAYS, FORMS))
     if THOROUGH
     else [
         ("xla", "bags"),

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxops._kernels.gpu import sort
 from jaxops._kernels.gpu.access import load_offset
-from jaxops._kernels.gpu.threads.launch import launch_each
+from jaxops._kernels.gpu.threads.launch import Zeros, launch_each
 from jaxops._kernels.gpu.threads.program import Buffer, Thread
 
 
@@ -93,7 +93,7 @@ def of_grouped(rows: Array, size: int) -> Runs:
             mark(row, left, 0, first + k)
             mark(row, right, 1, first + (k + 1))
 
-    empty = jnp.zeros((size, 2), np.uint32)
+    empty = Zeros((size, 2), np.uint32)
     [bounds] = launch_each("mark_runs", rows.size // vector, work, rows, [empty])
     return Runs(size, rows.size, rows, bounds)
 

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxops._kernels.gpu.bins import locate
-from jaxops._kernels.gpu.threads.launch import launch_each, real_view
+from jaxops._kernels.gpu.threads.launch import Zeros, launch_each, real_view
 from jaxops._kernels.gpu.threads.program import Buffer, Thread
 from jaxops._kernels.taps import Axis, Walk, weights_of
 from jaxops._math.dtypes import working_dtype
@@ -35,6 +34,6 @@ def spread(lattice: Lattice, order: Order, values: Array, parts: Sequence[Array]
         first = point // count * (lattice.cells * width) + element % width
         Walk(thread.loop, 16).each(axes, add, first, operands[0].load(element)[0].astype(working))
 
-    zeros = jnp.zeros((batch, *lattice.shape, channels), working_dtype(values.dtype))
+    zeros = Zeros((batch, *lattice.shape, channels), working_dtype(values.dtype))
     operands = values, list(parts)
     return launch_each("spread_atomically", batch * count * width, work, operands, [zeros])[0]

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
@@ -136,6 +137,13 @@ def real_view(dtype: np.dtype) -> np.dtype:
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
+class Zeros(NamedTuple):
+    """A result that is cleared before its kernel starts."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
 def launch_tree(
     name: str,
     blocks: int,
@@ -148,9 +156,14 @@ def launch_tree(
 ) -> list[Array]:
     """Runs ``body(thread, operands, *results, *shared)``, with a `Buffer` in place of each array.
 
-    `operands` is any pytree. A result is given by its type, or as an array to change in place.
+    `operands` is any pytree. A result is given by its type, as `Zeros`, or as an array to change in
+    place.
     """
     arrays, tree = jax.tree.flatten(operands)
+    if zeros := {i: jnp.zeros((), x.dtype) for i, x in enumerate(results) if isinstance(x, Zeros)}:
+        # XLA would clear equal tables once and then copy them, which takes four times as long.
+        zeros, arrays = lax.optimization_barrier((zeros, arrays))
+        results = [jnp.full(x.shape, zeros[i]) if i in zeros else x for i, x in enumerate(results)]
     kept = [i for i, x in enumerate(results) if not isinstance(x, jax.ShapeDtypeStruct)]
     in_place = {result: len(arrays) + i for i, result in enumerate(kept)}
     inputs = [*arrays, *(results[i] for i in kept)]
