@@ -49,7 +49,8 @@ def softmax(data: Array, indices: Array, **params: Any) -> Array:
     """The softmax of each segment, in the working dtype. Padding gives 0, whatever it holds."""
     largest, total = bind(segment_reduce_p, data, indices, reduction="softmax", **params)
     params.pop("alone", None)  # The gathers fuse with the arithmetic around them.
-    largest = slices.read_back(largest, indices, data, 0, **params | {"mode": "clip"})
+    clipping: dict[str, Any] = params | {"mode": "clip"}
+    largest = slices.read_back(largest, indices, data, 0, **clipping)
     total = slices.read_back(total, indices, data, 0, **params)
     terms = bind(masked_exp_p, data.astype(total.dtype) - largest, total != 0)
     return terms / jnp.where(total == 0, 1, total)
