@@ -17,3 +17,22 @@ _docs = pathlib.Path(__file__).parent
 (_docs / "notebooks").mkdir(exist_ok=True)
 for _notebook in (_docs.parent / "notebooks").glob("*.ipynb"):
     shutil.copy(_notebook, _docs / "notebooks")
+
+_CONTENTS = {
+    "Manual": "api accelerate accuracy performance benchmark platforms porting "
+    "architecture changelog",
+    "Notebooks": "notebooks/tour notebooks/hologram notebooks/mri notebooks/particle_mesh "
+    "notebooks/rotary notebooks/phase_retrieval notebooks/embedding notebooks/graph_attention",
+}
+
+
+def _adapt(app, page, source):
+    """The pages are written to be read in the repository, so Sphinx's own needs are added here."""
+    source[0] = source[0].replace("](../notebooks/", "](notebooks/")
+    for caption, pages in _CONTENTS.items() if page == "index" else ():
+        lines = "```{toctree}", ":hidden:", f":caption: {caption}", "", *pages.split(), "```"
+        source[0] += "\n".join(["", *lines, ""])
+
+
+def setup(app):
+    app.connect("source-read", _adapt)

@@ -1,21 +1,31 @@
-"""The tables of timings in the README and in performance.md."""
+"""The tables of timings in the README and in the manual."""
 
 import statistics
 
-from docs.generate.results import DEVICES, family, ratio, rows, title
+from docs.generate.results import DEVICES, case, ratio, rows, title
 
-_HEADLINES = [
+_PLAIN = "as written"
+_CPUS = "cpu-oldest", "cpu-newest"
+_GROUPS = "phases", "`exp` and `neg`", "sums over indices", "grids"
+_SAME = "the same code unwrapped"
+
+# The case, what it is, the peer's name, and where its time is.
+_MODELS = [
+    ("model/jraph/attention", "jraph's graph attention in `accelerate`", _SAME, "jax"),
+    ("model/jax-md/lennard-jones", "jax-md's Lennard-Jones fluid, likewise", _SAME, "jax"),
+]
+_OPS = [
+    ("polar/backward/100", "the gradient of `polar`", "plain JAX", "jax"),
+    ("phasor_sum/gradient", "the gradient of a Fourier sum", "plain JAX", "jax"),
+    ("messages/gradient/unsorted/float32", "the gradient of message passing", "plain JAX", "jax"),
+    ("segment_sum/unsorted/float32", "a segment sum with unsorted ids", "torch", "torch"),
+    ("interpolate/gradient/warp", "the gradient of an image warp", "`map_coordinates`", "jax"),
     (
-        "h200",
-        "model/graph/any-order",
-        "a training step of a graph attention network, in `accelerate`",
+        "nufft/type1/mri-3d",
+        "a 3-D non-uniform FFT for MRI",
+        "cuFINUFFT; the faster of FINUFFT and jax-finufft",
+        "libraries",
     ),
-    ("h200", "model/recommender/zipf/any-order", "the same for a recommender with skewed ids"),
-    ("h200", "model/language/padded/wrapped", "the same for GPT-2's gradient on padded text"),
-    ("h200", "phasor_sum/gradient", "the gradient of a Fourier sum of 65536 by 65536 points"),
-    ("h200", "polar/inside/fft", "a Fourier transform of a field that `polar` makes"),
-    ("cpu-newest", "messages/gradient/unsorted/float32", "the gradient of message passing"),
-    ("cpu-newest", "polar/backward/100", "the gradient of `polar`"),
 ]
 
 
@@ -35,33 +45,63 @@ def _name(row):
 
 
 def _microseconds(seconds):
-    return round(seconds * 1e6)
+    return seconds and round(seconds * 1e6)
 
 
-def _case(run, name):
-    return next(row for row in rows(run) if row["case"] == name)
+def _library_models(run):
+    return [row for row in rows(run, "models") if "deterministic_seconds" in row]
 
 
 def _headline():
-    def speed(row):
-        """`accelerate` is compared with the very code that it wraps."""
-        return row["jax"]["as written"] / row["seconds"] if family(row) == "model" else ratio(row)
+    def line(what, peer, speed):
+        """`speed(run)` is None if that run lacks the case."""
+        gpu = next(run for run in ("h100", "h200") if speed(run))
+        cpu = min(filter(None, map(speed, _CPUS)))
+        return what, peer, f"{speed(gpu):.1f} ({DEVICES[gpu]})", f"{cpu:.1f}"
 
-    lines = [(what, title(run), f"{speed(_case(run, name)):.1f}") for run, name, what in _HEADLINES]
-    return _table(("workload", "hardware", "times faster than plain JAX"), lines, 2)
+    def of_case(name, what, peer, kind):
+        return line(what, peer, lambda run: case(run, name) and ratio(case(run, name), kind))
+
+    def of_models(what, pick):
+        def speed(run):
+            return _library_models(run) and pick(list(map(ratio, _library_models(run))))
+
+        return line(what, _SAME, speed)
+
+    lines = [
+        *(of_case(*headline) for headline in _MODELS),
+        of_models("the median of eight such models", statistics.median),
+        of_models("the worst of them", min),
+        *(of_case(*headline) for headline in _OPS),
+    ]
+    return _table(("workload", "times as fast as", "GPU", "2 CPU cores"), lines, 2)
 
 
-def _spread(own):
-    worst = min(own, key=ratio)
-    mean = statistics.geometric_mean(map(ratio, own))
-    return _name(worst), len(own), mean, ratio(worst), sum(ratio(row) < 0.95 for row in own)
+def _on_cpus(row):
+    others = (case(run, row["case"]) for run in ("cpu-16", "cpu-oldest"))
+    return [other and ratio(other) for other in others]
 
 
-_SPREAD = "worst case", "cases", "geometric mean", "worst ratio", "cases below 0.95"
+def _spread(own, peer=None):
+    speeds = [ratio(row, peer) for row in own if ratio(row, peer)]
+    if not speeds:
+        return None, None, None
+    behind = f"{sum(speed < 0.95 for speed in speeds)} of {len(speeds)}"
+    return statistics.geometric_mean(speeds), min(speeds), behind
+
+
+_SPREAD = "geometric mean", "worst", "below 0.95"
 
 
 def _summary():
-    return _table(("hardware", *_SPREAD), [(title(run), *_spread(rows(run))) for run in DEVICES], 2)
+    lines = [
+        (name, title(run), *_spread(own), *_spread(own, "torch")[:2])
+        for name in _GROUPS
+        for run in DEVICES
+        if (own := rows(run, name))
+    ]
+    header = "vs JAX: geometric mean", *_SPREAD[1:], "vs torch: geometric mean", "worst"
+    return _table(("cases", "hardware", *header), lines, 2)
 
 
 def _sweep():
@@ -69,69 +109,50 @@ def _sweep():
         (fixed, *_spread([row for row in rows("h200-sweep") if row["deterministic"] == fixed]))
         for fixed in (False, True)
     ]
-    return _table(("`deterministic`", *_SPREAD), lines, 2)
-
-
-def _h200():
-    lines = [
-        (
-            _name(row),
-            _microseconds(row["seconds"]),
-            row["copy_seconds"] and f"{row['copy_seconds'] / row['seconds']:.0%}",
-            ratio(row),
-            ratio(row, "torch"),
-        )
-        for row in rows("h200")
-        if family(row) != "model"
-    ]
-    return _table(("case", "µs", "of copy", "vs JAX", "vs torch"), lines)
+    return _table(("`deterministic`", *_SPREAD), lines)
 
 
 def _models():
-    lines = [
-        (
-            _name(row),
-            row["seconds"] * 1e3,
-            row["jax"]["as written"] * 1e3,
-            row["jax"]["as written"] / row["seconds"],
-            row["jax"].get("float32 by hand", 0) * 1e3 or None,
-        )
-        for row in rows("h200")
-        if family(row) == "model"
-    ]
-    return _table(("case", "ms", "ms as written", "vs as written", "ms, float32 by hand"), lines)
+    def line(row):
+        plain, name = row["jax"][_PLAIN], f"`{row['case'].partition('/')[2]}`"
+        return name, plain * 1e3, ratio(row), plain / row["deterministic_seconds"], *_on_cpus(row)
+
+    header = "model", "H100: ms unwrapped", "speed-up", "with a fixed order"
+    return _table((*header, "16 CPU cores", "2 CPU cores"), map(line, _library_models("h100")))
 
 
-def _wrapped():
-    lines = []
-    for row in rows("h200"):
-        if wrapped := row["wrapped"]:
-            best, gains = min(wrapped.values()), [row["jax"][k] / t for k, t in wrapped.items()]
-            lines.append((_name(row), _microseconds(best), row["seconds"] / best, min(gains)))
-    return _table(("case", "µs, wrapped", "vs jaxops by hand", "vs unwrapped, at worst"), lines)
+def _nufft():
+    def line(row):
+        best = min(row["libraries"], key=row["libraries"].get)
+        errors = (f"{error:.0e}" for error in (row["error"], row["library_errors"][best]))
+        own = _microseconds(row["seconds"]), ratio(row), *errors
+        return f"`{row['case'].partition('/')[2]}`", best, *own, *_on_cpus(row)
+
+    header = "case", "fastest peer on the H100", "our µs", "speed-up", "our error", "its error"
+    lines = map(line, rows("h100", "non-uniform FFTs"))
+    return _table((*header, "16 CPU cores", "2 CPU cores"), lines, 2)
 
 
-def _cpu():
-    lines = []
-    for new in rows("cpu-newest"):
-        old = _case("cpu-oldest", new["case"])
-        lines.append(
-            (
-                *(_name(new), _microseconds(new["seconds"]), ratio(new), ratio(new, "torch")),
-                new["jax"].get("float64", 0) / new["seconds"] or None,
-                *(_microseconds(old["seconds"]), ratio(old)),
-            )
-        )
-    new, old = (f"µs, {title(run).split()[-1]}" for run in ("cpu-newest", "cpu-oldest"))
-    return _table(("case", new, "vs JAX", "vs torch", "vs float64", old, "vs JAX"), lines)
+def _every_case(run):
+    def line(row):
+        copy = row["copy_seconds"] and f"{row['copy_seconds'] / row['seconds']:.0%}"
+        peers = (ratio(row, peer) for peer in ("jax", "torch", "libraries"))
+        wrapped = _microseconds(min(row["wrapped"].values(), default=None))
+        return _name(row), _microseconds(row["seconds"]), copy, *peers, wrapped
+
+    header = "case", "µs", "of copy", "vs JAX", "vs torch", "vs libraries", "µs, wrapped"
+    return _table(header, map(line, rows(run)))
+
+
+def _results():
+    return "\n\n".join(f"## {title(run)}\n\n{_every_case(run)}" for run in DEVICES)
 
 
 TABLES = {
     "headline": _headline,
     "summary": _summary,
     "models": _models,
-    "h200": _h200,
+    "nufft": _nufft,
     "sweep": _sweep,
-    "wrapped": _wrapped,
-    "cpu": _cpu,
+    "results": _results,
 }

@@ -1,4 +1,4 @@
-"""Every difference between the supported JAX versions, and what stands in for a missing API."""
+"""Every test of JAX's version, and what stands in for a missing API."""
 
 import sys
 from typing import Any

@@ -114,7 +114,8 @@ def _cpu_spreading(problem: Problem) -> cpu_spread.Spreading:
 
 # On a GPU.
 
-_MOST_ATOMICS = 16
+_MOST_ATOMICS = 9
+"""With 16 taps, the gradient of a warp took a third longer by atomics than in a fixed order."""
 _GPU_CACHED_BYTES = 2**24
 _SUM_BYTES = 128
 """The most registers that a thread's sums take."""
