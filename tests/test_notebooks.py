@@ -81,8 +81,8 @@ def test_executed_copy_matches_the_script(name):
 
 
 def test_the_manual_lists_every_notebook():
-    index = (ROOT / "docs" / "index.md").read_text(encoding="utf-8")
-    assert sorted(re.findall(r"^notebooks/(\w+)$", index, flags=re.MULTILINE)) == NAMES
+    settings = (ROOT / "docs" / "conf.py").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"notebooks/(\w+)", settings)) == NAMES
 
 
 def test_hologram_converges(tmp_path):
