@@ -171,7 +171,7 @@ plt.show()
 #
 # On a graph this small, plain JAX is just as good, and the two runs agree. They differ on large
 # graphs. The plain `messages` has a row of features for every edge, which XLA may have to store;
-# `gather_reduce` never stores those rows, for the value or for the gradient. On a GPU, the two
+# `gather_reduce` does not store so many rows, for the value or for the gradient. On a GPU, the two
 # jaxops calls also add in a fixed order, while plain JAX's sums can change from run to run. The
 # gradients of the two lookups in `scores` are sums too. To fix their order as well, write those
 # lookups with `jaxops.gather`.

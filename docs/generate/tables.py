@@ -23,7 +23,7 @@ _OPS = [
     (
         "nufft/type1/mri-3d",
         "a 3-D non-uniform FFT for MRI",
-        "cuFINUFFT; the faster of FINUFFT and jax-finufft",
+        "cuFINUFFT; on a CPU, the fastest of three libraries",
         "libraries",
     ),
 ]

@@ -28,7 +28,7 @@ from jaxops._accelerate.primitives import name_of
 from jaxops._accelerate.rewrite import Replacement, Rewrite
 from jaxops._math.dtypes import working_dtype
 
-FUSED = "the rows are then never stored, here or in a gradient"
+FUSED = "large arrays of rows are then not stored, here or in a gradient"
 _MOVED = "the edges outnumber the nodes, so the product is done on the nodes"
 _NARROWEST_SUM = 4
 """Narrower rows are cheaper to add up first than to scatter term by term."""

@@ -65,7 +65,7 @@ def gather_reduce(
     This is an embedding bag, the message passing of a graph network, the product of a sparse matrix
     with `x`, and the step that combines the outputs of experts. By default a group is the last axis
     of `indices`. The gathered rows are not stored, for the value or for a derivative, unless they
-    take only a few megabytes or have at most four elements each.
+    take at most 16 MiB or have at most four elements each.
 
     Args:
         x: a table of numbers or a `Quantized`, whose first axis has the rows. A `Quantized` is
