@@ -163,9 +163,8 @@ class Graph:
 
     def only_user(self, var: Var, primitive: str) -> Equation | None:
         """The equation with this primitive that uses `var`, if nothing else does."""
-        users = self._users[var]
-        is_only = len(users) == 1 and var not in self._returned
-        return users[0] if is_only and name_of(users[0]) == primitive else None
+        users = self.all_users(var, 1)
+        return users[0] if users and name_of(users[0]) == primitive else None
 
     def all_users(self, var: Var, count: int) -> Sequence[Equation]:
         """The equations that use `var`, if there are so many and it is no result."""

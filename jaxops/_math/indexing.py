@@ -32,6 +32,10 @@ class Extents(NamedTuple):
         return cls(*map(math.prod, (*groups, indices[batch_dims:], table[axis + 1 :])))
 
     @property
+    def table_elements(self) -> Any:
+        return self.batch * self.outer * self.size * self.width
+
+    @property
     def is_static(self) -> bool:
         return not any(map(export.is_symbolic_dim, self))
 

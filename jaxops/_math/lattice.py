@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._math.pairs import sum_and_error
 from jaxops._math.pins import Pin, unpinned
 from jaxops._math.stencils import Stencil
 from jaxops._math.words import bits, from_bits, signed
@@ -78,13 +79,6 @@ def _whole_modulo(whole: Array, size: Any, loop: Loop) -> Array:
     return loop(most, step, (_modulo(head.astype(np.int32), size), scaled - head))[0]
 
 
-def _two_sum(a: Array, b: Array, pin: Pin) -> tuple[Array, Array]:
-    """``a + b`` and its rounding error."""
-    total = pin(a + b)
-    from_b = pin(total - a)
-    return total, pin(a - pin(total - from_b)) + pin(b - from_b)
-
-
 @dataclasses.dataclass(frozen=True)
 class Lattice:
     """A grid's shape without its channels, its kernel, and what lies beyond its edges."""
@@ -134,7 +128,7 @@ class Lattice:
         else:
             x, *others = (part.astype(np.promote_types(x.dtype, dtype)) for part in parts)
             if others:
-                x, low = _two_sum(x, others[0], pin)
+                x, low = sum_and_error(x, others[0], pin)
             cell, fraction, low = self._cell_of(size, x, low, loop, pin)
         # With an odd number of taps a cell is centred on its sample.
         is_odd = self.taps % 2

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._math.pins import Pin
 from jaxops._math.words import bits, from_bits
 
 
@@ -54,12 +55,18 @@ def from_float64(x: Array) -> Pair:
     return Pair(high, _or_zero((x - high.astype(np.float64)).astype(np.float32)))
 
 
+def sum_and_error(a: Array, b: Array, pin: Pin) -> tuple[Array, Array]:
+    """``a + b`` and its rounding error, by Knuth's method. `pin` keeps each step as written."""
+    total = pin(a + b)
+    from_b = pin(total - a)
+    from_a = pin(total - from_b)
+    return total, pin(a - from_a) + pin(b - from_b)
+
+
 def _two_sum(a: Array, b: Array) -> Pair:
-    """``a + b`` exactly, by Knuth's method."""
-    total = _rounded(a + b)
-    from_b = _rounded(total - a)
-    from_a = _rounded(total - from_b)
-    return Pair(total, _or_zero(_rounded(a - from_a) + _rounded(b - from_b)))
+    """``a + b`` exactly."""
+    total, error = sum_and_error(a, b, _rounded)
+    return Pair(total, _or_zero(error))
 
 
 def _corrected(x: Array, correction: Array) -> Pair:

@@ -146,10 +146,10 @@ def _is_sparse(problem: Problem, target: Target) -> bool:
 
     Sorting an index takes about as long as passing over 256 elements.
     """
-    batch, outer, size, count, width = problem.extents
+    _, outer, size, count, width = problem.extents
     if not problem.extents.is_static or target.partitioned:
         return False
-    if _uses_atomics(target) and batch * size * outer * width <= 2**20:
+    if _uses_atomics(target) and problem.extents.table_elements <= 2**20:
         return False  # A GPU passes over such a table faster than it launches a sort.
     return size >= 4 * count and size * outer * width >= 256 * count
 
@@ -259,27 +259,25 @@ _COMMON_SCALE_FROM = 2**21
 
 def _suits_atomics(problem: Problem) -> bool:
     """Whether the kernels with integer atomics can take the terms, and no order spares a sort."""
-    batch, outer, size, count, width = problem.extents
     return (
         problem.terms.name in ("float16", "bfloat16", "float32")
         and working_dtype(problem.dtype) == np.float32
-        and batch * outer * size * width < 2**31
-        and count <= fixed_point.MOST_TERMS
+        and problem.extents.table_elements < 2**31
+        and problem.extents.count <= fixed_point.MOST_TERMS
         and not problem.grouped
     )
 
 
 def _is_small(problem: Problem) -> bool:
     """Whether the launches of a sort would cost more than atomics on rows that are not narrow."""
-    batch, outer, size, _, width = problem.extents
-    is_short = problem.elements <= _FEW_TERMS and batch * outer * size * width <= _FEW_TERMS // 8
-    return is_short and width <= _NARROW_IN_SHARED_MEMORY
+    is_short = problem.elements <= _FEW_TERMS and problem.extents.table_elements <= _FEW_TERMS // 8
+    return is_short and problem.extents.width <= _NARROW_IN_SHARED_MEMORY
 
 
 def _is_narrow(problem: Problem) -> bool:
     """Whether atomics on the whole table beat a sort."""
-    batch, outer, size, count, width = problem.extents
-    is_in_l2 = batch * outer * size * width <= _SUMS_IN_L2 and 4 * size <= count
+    _, _, size, count, width = problem.extents
+    is_in_l2 = problem.extents.table_elements <= _SUMS_IN_L2 and 4 * size <= count
     narrow = _NARROW_IN_L2 if is_in_l2 else _NARROW
     return size <= 4 * count and (width <= narrow or _is_small(problem))
 
@@ -299,7 +297,7 @@ def _by_atomics(problem: Problem) -> IntegerSums | IntegerExtremes | None:
         return IntegerSums(Atomics("by slice")) if width <= _NARROW_IN_SHARED_MEMORY else None
     if not _is_narrow(problem):
         return None
-    is_cached = batch * outer * size * width <= Atomics.cached_sums
+    is_cached = problem.extents.table_elements <= Atomics.cached_sums
     is_costly = not is_cached and problem.elements >= _COMMON_SCALE_FROM
     return IntegerSums(Atomics("common scale" if is_costly else "own scales"))
 

@@ -26,7 +26,7 @@ def atomics(extents: Extents, itemsize: int, grouped: bool, reduction: str) -> f
         lines = max(1, batch * size * min(width, 32) / 32)
         # With the promise of order, XLA first adds up neighbours, so few atomics collide.
         waiting = 0 if grouped else batch * count * _CONTENTION / lines
-    table = batch * outer * size * width * (4 if itemsize >= 4 else 8) / _BYTES
+    table = extents.table_elements * (4 if itemsize >= 4 else 8) / _BYTES
     return max(batch * outer * count * width * each, waiting) + table
 
 
@@ -47,13 +47,13 @@ def runs(extents: Extents, term_itemsize: int, itemsize: int, grouped: bool, sou
 
 def integers(extents: Extents, atomics: Atomics) -> float:
     """The time of the sums by integer atomics."""
-    batch, outer, size, count, width = extents
+    batch, outer, _, count, width = extents
     launches = 1 if atomics.passes == "by slice" else 5
     each = (
         70e-6 if not atomics.stays_in_shared_memory(extents) else 3.5e-6 if launches == 1 else 5e-6
     )
     updates = batch * outer * count * width * each
-    return 8 * launches + updates + batch * outer * size * width * 4 / _BYTES
+    return 8 * launches + updates + extents.table_elements * 4 / _BYTES
 
 
 def lost_fusion(elements: int, itemsize: int) -> float:

@@ -76,6 +76,12 @@ def few(x: Array, axis: int = -1) -> np.ndarray:
     return np.moveaxis(picked(x, np.unique([0, size // 2, size - 1]), axis), axis, 0)
 
 
+def distance(actual: Any, expected: Any) -> float:
+    """The relative L2 error, in double precision."""
+    actual, expected = host(actual), host(expected)
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+
 def relative_error(actual: Any, expected: Any) -> float:
     """The largest error, over the largest expected value. NaN if any value is."""
     return float(np.max(np.abs(np.subtract(actual, expected))) / np.max(np.abs(expected)))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 import jaxops
-from jaxops.bench.data import host, uniform
+from jaxops.bench.data import distance, host, uniform
 from jaxops.bench.workload import Cases, Workload, on_cpu, torch_forward
 
 
@@ -57,10 +57,6 @@ def _operands(channels: int, skew: int, cycles: float, size: int = 0) -> tuple[A
     return c, uniform(2, (points, 3), 1), uniform(3, (frequencies, 3), cycles)
 
 
-def _distance(actual: Any, expected: Any) -> float:
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
-
-
 def _waves(x: np.ndarray, freq: np.ndarray) -> np.ndarray:
     """A product of two float32 numbers is exact in float64, so each loses its whole turns."""
     return np.exp(2j * np.pi * sum(np.outer(a, b) % 1 for a, b in zip(x.T, freq.T)))
@@ -88,7 +84,7 @@ def _forward(
         of_splits if split else _ours,
         _JAX_FORMS,
         {"blocks of c@polar": torch_forward(_in_torch)},
-        lambda sums: _distance(host(sums)[:, some], expected),
+        lambda sums: distance(host(sums)[:, some], expected),
         tolerance=2e-6,
         traffic=None,
     )
@@ -109,7 +105,7 @@ def _gradient() -> Workload:
         lambda implementation, *xs: gradient(functools.partial(_ours, implementation), *xs),
         {name: functools.partial(gradient, form) for name, form in _JAX_FORMS.items()},
         {},
-        lambda gradients: _distance(host(gradients[1])[:64], expected),
+        lambda gradients: distance(host(gradients[1])[:64], expected),
         tolerance=2e-6,
         traffic=None,
     )

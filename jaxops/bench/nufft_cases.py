@@ -11,7 +11,7 @@ from jax import Array, lax
 
 import jaxops
 from jaxops.bench import nufft_peers
-from jaxops.bench.data import host, picked, uniform
+from jaxops.bench.data import distance, host, picked, uniform
 from jaxops.bench.nufft_peers import EPS, Pair, in_jit
 from jaxops.bench.workload import Cases, Workload, on_cpu
 
@@ -59,10 +59,6 @@ def _complex(shape: tuple) -> Array:
     return lax.complex(uniform(0, shape, 1), uniform(1, shape, 1))
 
 
-def _distance(actual: Any, expected: Any) -> float:
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
-
-
 def _ours(implementation: Any) -> Pair:
     options = {"eps": EPS, "implementation": implementation}
     return Pair(*(functools.partial(f, **options) for f in (jaxops.nufft1, jaxops.nufft2)))
@@ -95,7 +91,7 @@ def _transform(kind: int, problem: _Problem) -> Workload:
         return pair.nufft1(shape, *operands) if kind == 1 else pair.nufft2(*operands)
 
     def error(result: Any) -> float:
-        return _distance(picked(jnp.reshape(result, (*problem.coils, -1)), places, -1), expected)
+        return distance(picked(jnp.reshape(result, (*problem.coils, -1)), places, -1), expected)
 
     libraries = {
         name: functools.partial(in_jit, functools.partial(of, pair), operands)
@@ -157,7 +153,7 @@ def _reconstruction(function: Any) -> Workload:
         lambda implementation, *xs: function(_ours(implementation), *xs),
         {},
         {},
-        lambda result: _distance(host(result), expected),
+        lambda result: distance(result, expected),
         tolerance=100 * EPS,
         traffic=None,
         repeatable=True,

@@ -1,7 +1,6 @@
 """The kernels on generated problems, with small configs and checks on every access."""
 
 import dataclasses
-import os
 import platform
 
 import jax
@@ -12,6 +11,7 @@ import pytest
 import jaxops
 from cases import ON_CPU, assert_close, draw
 from cases.grid_oracles import KERNELS, MODES, interpolated, painted
+from compositions import FACTOR, SEED, pick
 from cpu.processors import AARCH64, assert_compiles_for, cpu_target, runnable
 from jaxops._core.settings import tracing_settings
 from jaxops._core.target import Target
@@ -26,13 +26,8 @@ from jaxops._math.lattice import Lattice
 from jaxops._math.stencils import STENCILS
 from processes import run_python
 
-FACTOR, SEED = int(os.environ.get("JAXOPS_STACKS", 1)), int(os.environ.get("JAXOPS_SEED", 0))
 TOLERANCES = {"bfloat16": 4e-3, "float32": 2e-6, "complex64": 2e-6, "float64": 1e-13}
 only_on_cpu = pytest.mark.skipif(not ON_CPU, reason="These are a CPU's kernels.")
-
-
-def pick(rng, options):
-    return options[rng.integers(len(options))]
 
 
 def draw_problem(rng, number):

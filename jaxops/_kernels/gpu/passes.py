@@ -57,10 +57,9 @@ class Atomics:
 
     def stays_in_shared_memory(self, extents: Extents) -> bool:
         """Whether every update is added in shared memory, and read only once in each pass."""
-        batch, outer, size, _, width = extents
         if self.passes == "by slice":
-            return size * width <= self.shared_sums
-        return batch * outer * size * width <= self.cached_sums
+            return extents.size * extents.width <= self.shared_sums
+        return extents.table_elements <= self.cached_sums
 
 
 class Updates:

@@ -22,7 +22,6 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad
 
 from jaxops._core.elementwise import summed_to_operands
 from jaxops._core.partitioner import Labels, Shards
@@ -33,6 +32,7 @@ from jaxops._grids.spectrum import Modes
 from jaxops._math.turns import total
 from jaxops._ops.grid.batching import mapped_axis
 from jaxops._ops.grid.dims import labelled, result_sharding, summed_shards
+from jaxops._ops.grid.points import check_linear
 from jaxops._ops.grid.routes import kernel_routes
 from jaxops._ops.indexing.primitives.slices import as_cotangent, sharding_of
 from jaxops._ops.indexing.sharding.slices import check_rank, with_dimension
@@ -169,8 +169,7 @@ def _transpose(
     out_sharding: Any,
     **route: Unpack[Route],
 ) -> list[Any]:
-    if any(map(ad.is_undefined_primal, parts)):
-        raise TypeError(f"nufft{kind}: cannot transpose in the points, in which it is not linear.")
+    check_linear(f"nufft{kind}", parts)
     if is_zero(ct):
         return [None] * (1 + len(parts))
     leading, like = range(parts[0].ndim - 2), source.aval

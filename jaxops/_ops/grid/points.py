@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export
+from jax.interpreters import ad
 
 from jaxops._core.operands import convert
 from jaxops._core.shape import Shape
@@ -25,6 +26,12 @@ def float_parts(op: str, name: str, points: Array | Split) -> list[Array]:
         parts = [parts[0] >> 16 << 16, parts[0] & 0xFFFF]
     dtype = np.float64 if any(part.dtype.itemsize == 8 for part in parts) else np.float32
     return [convert(part, dtype, weak_type=False) for part in parts]
+
+
+def check_linear(op: str, parts: Sequence[Any]) -> None:
+    """Raises TypeError if a transpose is asked for in the points."""
+    if any(map(ad.is_undefined_primal, parts)):
+        raise TypeError(f"{op}: cannot transpose in the points, in which it is not linear.")
 
 
 def check_size(op: str, what: str, shape: Sequence[Any]) -> None:

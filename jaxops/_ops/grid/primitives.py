@@ -28,7 +28,8 @@ from jaxops._math.lattice import Lattice, Order
 from jaxops._math.turns import total
 from jaxops._ops.grid import batching, routes
 from jaxops._ops.grid.dims import GridDims, labelled, result_sharding
-from jaxops._ops.indexing.primitives.slices import as_cotangent, sharding_of
+from jaxops._ops.grid.points import check_linear
+from jaxops._ops.indexing.primitives.slices import as_cotangent, resharded, sharding_of
 from jaxops._ops.indexing.sharding.slices import check_rank
 
 _FEW_CHANNELS = 8
@@ -190,11 +191,6 @@ def _spread_jvp(
     return paint(*primals, orders=orders), paint(*sums, *parts, orders=tuple(terms))
 
 
-def _check_linear(op: str, parts: Sequence[Any]) -> None:
-    if any(map(ad.is_undefined_primal, parts)):
-        raise TypeError(f"{op}: cannot transpose in the points, in which it is not linear.")
-
-
 def _transpose_interpolate(
     cts: Sequence[Any],
     grid: Any,
@@ -208,7 +204,7 @@ def _transpose_interpolate(
     out_sharding: Any,
     **route: Unpack[Route],
 ) -> list[Any]:
-    _check_linear("interpolate", parts)
+    check_linear("interpolate", parts)
     live = {k: ct for k, ct in zip(orders, cts) if not is_zero(ct)}
     results: list[Any] = [None, None]
     params = {"lattice": lattice, "dims": dims, "orders": tuple(live), **route}
@@ -224,8 +220,7 @@ def _transpose_interpolate(
         weights = bind(interpolate_p, *operands, out_sharding=sharding, **params)
         terms = functools.reduce(operator.add, map(_scaled, weights, live.values()))
         summed = terms.sum(tuple(range(dims.batch, dims.batch + dims.listed)))
-        wanted = sharding_of(fill.aval)
-        results[1] = jax.sharding.reshard(summed, wanted) if wanted else summed
+        results[1] = resharded(summed, sharding_of(fill.aval))
     return [*results, *[None] * len(parts)]
 
 
@@ -240,7 +235,7 @@ def _transpose_spread(
     **route: Unpack[Route],
 ) -> list[Any]:
     values, parts = arrays[: len(orders)], arrays[len(orders) :]
-    _check_linear("spread", parts)
+    check_linear("spread", parts)
     linear = {k: x.aval for k, x in zip(orders, values) if ad.is_undefined_primal(x)}
     if is_zero(ct):
         return [None] * len(arrays)
@@ -249,10 +244,7 @@ def _transpose_spread(
     params = {"lattice": lattice, "dims": dims, "orders": tuple(linear), "has_fill": False}
     params["dtype"] = like.dtype
     found = bind(interpolate_p, *operands, out_sharding=sharding_of(like), **params, **route)
-    results = {
-        k: jax.sharding.reshard(x, aval.sharding) if sharding_of(aval) else x
-        for (k, aval), x in zip(linear.items(), found)
-    }
+    results = {k: resharded(x, sharding_of(aval)) for (k, aval), x in zip(linear.items(), found)}
     return [*map(results.get, orders), *[None] * len(parts)]
 
 

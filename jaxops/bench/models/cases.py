@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.bench.data import host
+from jaxops.bench.data import distance
 from jaxops.bench.models import (
     atoms,
     citations,
@@ -20,10 +20,6 @@ from jaxops.bench.models import (
     regression,
 )
 from jaxops.bench.workload import Cases, Workload
-
-
-def _distance(actual: Array, expected: Array) -> float:
-    return float(np.linalg.norm(host(actual) - host(expected)) / np.linalg.norm(host(expected)))
 
 
 def _wrapped(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,7 +38,7 @@ def _language(padded: bool, ported: bool = False) -> Workload:
         (lambda _, *xs: language.gradient(jaxops.gather, *xs)) if ported else _wrapped(step),
         {"as written": step, "float32 by hand": functools.partial(language.gradient, in_float32)},
         {},
-        lambda actual, expected: _distance(actual["words"], expected["words"]),
+        lambda actual, expected: distance(actual["words"], expected["words"]),
         tolerance=4 * float(jnp.finfo(jnp.bfloat16).eps),
         traffic=None,
         routed=False,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
 
 from jaxops._accelerate.patterns.access import shared_params
 from jaxops._accelerate.patterns.normal_form.one_way import forward_only
@@ -101,6 +102,10 @@ def _plus_nan(total: Array, where: Array) -> Array:
     return total + jnp.where(_widened(where, total.ndim), np.nan, 0).astype(total.dtype)
 
 
+def _outside(positions: Array, size: int) -> Array:
+    return (positions < 0) | (positions >= size)
+
+
 def _either(a: Array | None, b: Array | None) -> Array | None:
     return b if a is None else a if b is None else a | b
 
@@ -170,7 +175,7 @@ def _edges(rows: Rows, factors: Sequence[Factor], layout: Layout, sums: int) -> 
     weights = product(factors, leading + layout.heads, layout.dtype, 1) if factors else None
     if weights is not None and np.dtype(layout.dtype).kind == "c":
         weights = weights.astype(layout.dtype)
-    outside, spoilt = (positions < 0) | (positions >= source.size), None
+    outside, spoilt = _outside(positions, source.size), None
     # A row of zeros times a weight that is not finite is NaN.
     zeros = outside if rows.read.has_zeros else None
     if kept is not None and any(len(f.masks) < len(rows.masks) for f in factors):
@@ -187,12 +192,20 @@ def _edges(rows: Rows, factors: Sequence[Factor], layout: Layout, sums: int) -> 
     return _Edges(source, positions, weights, kept, spoilt)
 
 
+def _by_segment(
+    primitive: Primitive, operands: Operands, source: Index, target: Index, layout: Layout
+) -> Array:
+    """The primitive's result for each segment, as ``(*kept, size, *heads, *columns)``."""
+    kept, rank = layout.sizes(layout.kept), len(layout.leading)
+    table = *kept, *[1] * (len(layout.edges) - 1), target.size
+    result = bind_edges(primitive, operands, table=table, **_params(layout, rank, source, target))
+    return result.reshape(*kept, target.size, *operands.x.shape[rank:])
+
+
 def into_segments(rows: Rows, factors: Sequence[Factor], target: Index, layout: Layout) -> Array:
     """The sums ``(*kept, size, *heads, *columns)`` of the rows times the other factors."""
-    kept_shape, rank = layout.sizes(layout.kept), len(layout.leading)
-    source, sources, weights, kept, spoilt = _edges(
-        rows, factors, layout, math.prod(kept_shape) * target.size
-    )
+    sums = math.prod(layout.sizes(layout.kept)) * target.size
+    source, sources, weights, kept, spoilt = _edges(rows, factors, layout, sums)
     targets = target.positions.aligned(layout.leading)
     if kept is not None:  # A position of -1 drops an edge, unless that end is clipped.
         if source.mode == "promise":
@@ -201,31 +214,20 @@ def into_segments(rows: Rows, factors: Sequence[Factor], target: Index, layout: 
             sources, source = jnp.where(kept, sources, -1), source._replace(is_sorted=False)
         if weights is not None:
             weights = jnp.where(_widened(kept, weights.ndim), weights, 0)
-    table = _table(rows.read, layout.leading[:-1], layout)
-    total = bind_edges(
-        gather_sum_p,
-        Operands(table, sources, targets, weights),
-        table=(*kept_shape, *[1] * (len(layout.edges) - 1), target.size),
-        **_params(layout, rank, source, target),
-    ).reshape(*kept_shape, target.size, *table.shape[rank:])
+    operands = Operands(_table(rows.read, layout.leading[:-1], layout), sources, targets, weights)
+    total = _by_segment(gather_sum_p, operands, source, target, layout)
     return total if spoilt is None else _plus_nan(total, _spoilt_rows(spoilt, target, layout))
 
 
 def maxima(read: Read, target: Index, layout: Layout) -> Array:
     """The largest row of each segment, in the shape that `into_segments` gives."""
-    kept_shape, rank = layout.sizes(layout.kept), len(layout.leading)
     sources, targets = (end.positions.aligned(layout.leading) for end in (read.at, target))
-    table = _table(read, layout.leading[:-1], layout)
-    largest = bind_edges(
-        gather_max_p,
-        Operands(table, sources, targets),
-        table=(*kept_shape, *[1] * (len(layout.edges) - 1), target.size),
-        **_params(layout, rank, read.at, target),
-    ).reshape(*kept_shape, target.size, *table.shape[rank:])
+    operands = Operands(_table(read, layout.leading[:-1], layout), sources, targets)
+    largest = _by_segment(gather_max_p, operands, read.at, target, layout)
     if read.fill is None:
         return largest
     # A maximum that is NaN has no gradient.
-    spoilt = _spoilt_rows((sources < 0) | (sources >= read.at.size), target, layout)
+    spoilt = _spoilt_rows(_outside(sources, read.at.size), target, layout)
     return jnp.where(_widened(spoilt, largest.ndim), np.nan, largest)
 
 
@@ -271,7 +273,7 @@ def dot_products(sides: tuple[Rows, Rows], layout: Layout) -> Array:
     given = [side.read.at.positions.aligned(edges) for side in sides]
     kept: list[Any] = [all_of(side.masks, edges) for side in sides]
     fills = [side.read.fill for side in sides]
-    outside = [(at < 0) | (at >= side.read.at.size) for at, side in zip(given, sides)]
+    outside = [_outside(at, side.read.at.size) for at, side in zip(given, sides)]
     # An edge that reads NaN is kept and then spoilt, so that the other table's gradient is NaN too.
     reads_nan = [bool(fill and fill.value != 0) for fill in fills]
     ends = [

@@ -165,12 +165,12 @@ def _linear_part(
     if primitive is gather_p:
         params["fill"] = Fill.of(0, x.dtype)
     if is_zero(x):
-        return _resharded(base[0], out_sharding)
+        return resharded(base[0], out_sharding)
     tables = (table for table in base if not is_zero(table))
     return bind(primitive, x, indices, *tables, out_sharding=out_sharding, **params)
 
 
-def _resharded(x: Array, sharding: Any) -> Array:
+def resharded(x: Array, sharding: Any) -> Array:
     return x if sharding is None else jax.sharding.reshard(x, sharding)
 
 
@@ -230,7 +230,7 @@ def _transpose_scatter(
         modes = _modes_of_transpose(mode, transposed_mode)
         cotangents[0] = read_back(rounded, indices, updates.aval, 0, **modes, **shared)
     if not is_zero(ct) and base and ad.is_undefined_primal(base[0]):
-        cotangents[2] = _resharded(ct, sharding_of(base[0].aval))
+        cotangents[2] = resharded(ct, sharding_of(base[0].aval))
     return cotangents
 
 
