@@ -12,10 +12,10 @@
 # # An embedding table in bfloat16
 #
 # An embedding table has one row for each token of a vocabulary. The gradient of a lookup adds one
-# term to a row for each use of its token, so a common token gets a great many terms. bfloat16 has
-# 8 bits of precision, and a sum that is kept in it soon stops growing.
+# term to a row for each use of its token, so a common token gets a great many terms. bfloat16 has 8
+# bits of precision, so a bfloat16 accumulator soon stops growing.
 #
-# This notebook finds that fault in an ordinary Flax model, and mends it with `jaxops.accelerate`
+# This notebook finds that fault in an ordinary Flax model, and fixes it with `jaxops.accelerate`
 # without editing the model. Then it trains the table sparsely with `jaxops.scatter_add`.
 
 # %%
@@ -36,7 +36,7 @@ import jaxops
 # The model gives each token one of eight tags, and knows nothing of jaxops. It follows the usual
 # recipe for mixed precision: the parameters are float32, and the layers compute in bfloat16.
 #
-# The data are made up. Each token has a fixed tag, and the tokens follow Zipf's law, as words do:
+# The data are synthetic. Each token has a fixed tag, and the tokens follow Zipf's law, as words do:
 # the n-th commonest is used in proportion to 1/n.
 
 # %%
@@ -78,9 +78,9 @@ print(f"The commonest token is used {uses.max()} times in a batch of {BATCH}.")
 # ## One line of jaxops
 #
 # `accelerate` takes a function, and returns one that computes the same thing with its lookups and
-# sums moved onto jaxops. `explain` lists each place that it looks at, which it calls a *site*,
-# without running anything. Printing the list gives a table with file names and line numbers. A
-# notebook's cells have no useful file names, so we print each site's line of code instead.
+# sums moved onto jaxops. `explain` lists each *site*, or candidate for a rewrite, without running
+# anything. Printing the list gives a table with file names and line numbers. A notebook's cells
+# have no useful file names, so we print each site's line of code instead.
 
 # %%
 accelerated = jaxops.accelerate(model.apply)
@@ -128,18 +128,19 @@ plt.show()
 
 # %% [markdown]
 # The plain model's error grows with the number of uses, because `nn.Embed` rounds the table to
-# bfloat16 before the lookup, and so its gradient is summed in bfloat16. The other two sum in
-# float32. Their remaining error comes from the rest of the model.
+# bfloat16 before the lookup, and so its gradient is summed in bfloat16. `accelerate` and the
+# float32 lookup both sum in float32 or wider. Their remaining error comes from the rest of the
+# model.
 #
 # ## A sparse update
 #
 # The gradient above is as large as the table. With millions of rows, it is better to differentiate
-# with respect to the rows that were looked up, and to add the updates to those rows alone. Such a
+# with respect to the rows that were looked up, and to add the updates to only those rows. Such a
 # table is often stored in bfloat16, to halve its memory.
 #
 # `scatter_add(table, tokens, updates)` is `table.at[tokens].add(updates)`, except that it sums each
-# row's updates in float32 and rounds once. *Donating* the table tells `jit` that the old one is no
-# longer needed, so that it can be changed in place. We train only the table here.
+# row's updates in float32 and rounds once. Donating the table lets XLA update it in place. We train
+# only the table here.
 
 # %%
 RATE, STEPS = 100.0, 25
@@ -184,8 +185,8 @@ plt.show()
 #
 # Plain JAX is just as accurate if you change the model's lookup to float32. For the sparse update,
 # it needs a float32 table at twice the memory, or code that first merges each token's updates in
-# float32. With any function, a bfloat16 table loses an update whose whole sum is too small to
-# change the row.
+# float32. Even with `scatter_add`, a bfloat16 table loses a row's updates if their sum is too small
+# to change the stored value.
 
 # %%
 for name, error in errors.items():

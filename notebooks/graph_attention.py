@@ -54,9 +54,10 @@ print(f"The graph has {NODES} nodes and {len(edges)} edges.")
 # A layer gives each edge a score. A node then takes a weighted mean of its senders' features. It
 # does so several times side by side, with separate scores, and each copy is called a *head*.
 #
-# That takes two calls. A *segment* is a set of edges with the same receiver. `segment_softmax`
-# turns the scores into weights that add up to 1 in each segment. `gather_reduce` looks up each
-# sender's features, weights them and adds them up for each segment.
+# The layer takes two jaxops calls. A *segment* is a set of edges with the same receiver.
+# `segment_softmax` turns the scores into weights that add up to 1 in each segment. `gather_reduce`
+# looks up each sender's features, weights them and adds them up for each segment, which is a
+# sparse-dense matrix product (SpMM).
 
 
 # %%
@@ -88,7 +89,7 @@ def plain_attend(features, scores):
 #
 # The network has two layers. An edge's score has one term from its sender and one from its
 # receiver. The members have no features of their own, so each starts as a row of the identity
-# matrix. The loss is the cross-entropy of the two leaders alone.
+# matrix. The loss is the cross-entropy on only the two leaders.
 
 # %%
 HEADS, WIDTH, STEPS = 4, 4, 60
@@ -146,8 +147,8 @@ plain_losses, plain_guess, _ = train(plain_attend)
 # ## The result
 #
 # A node's colour is the side that the network chose for it. The leaders are squares, and a black
-# ring marks a mistake. The half of a line that touches a node is as thick as the weight that the
-# node gives to that neighbour in the last layer, averaged over the heads.
+# ring marks a mistake. Each edge is drawn in two halves. The width of the half at a node shows the
+# attention that the node pays to that neighbour in the last layer, averaged over the heads.
 
 # %%
 places = np.array(list(nx.kamada_kawai_layout(club, weight=None).values()))
@@ -171,9 +172,9 @@ plt.show()
 #
 # On a graph this small, plain JAX is just as good, and the two runs agree. They differ on large
 # graphs. The plain `messages` has a row of features for every edge, which XLA may have to store;
-# `gather_reduce` does not store so many rows, for the value or for the gradient. On a GPU, the two
-# jaxops calls also add in a fixed order, while plain JAX's sums can change from run to run. The
-# gradients of the two lookups in `scores` are sums too. To fix their order as well, write those
+# `gather_reduce` avoids that array, for the value or for the gradient. On a GPU, the two jaxops
+# calls also add in a fixed order, while plain JAX's sums can change from run to run. The gradients
+# of the two lookups in `scores` are scatter-adds too. To fix their order as well, write those
 # lookups with `jaxops.gather`.
 
 # %%

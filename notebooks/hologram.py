@@ -12,8 +12,8 @@
 # # A phase-only hologram of a photograph
 #
 # A phase modulator can delay each point of a laser beam, but cannot dim it. A lens then forms the
-# beam's Fourier transform. This notebook finds the delays that make that transform a photograph,
-# by gradient descent through jitted `jaxops.polar` and an FFT.
+# beam's Fourier transform. This notebook finds the phase delays for which that transform shows a
+# photograph, by gradient descent through jitted `jaxops.polar` and an FFT.
 #
 # Set the parameters below, or run it as a script:
 #
@@ -120,8 +120,8 @@ check_output(output, photo)
 # ## The model
 #
 # The field that leaves the modulator is `polar(beam, phase)`. The loss looks only at the window of
-# the far field that holds the photograph. The same step is also built on plain JAX's two ways to
-# write `polar`.
+# the far field that holds the photograph. For comparison, the same step is also built with two
+# plain JAX expressions for `polar`.
 
 # %%
 axis = np.linspace(-1, 1, SIZE, dtype=np.float32)
@@ -183,8 +183,8 @@ phase, errors = descend(OURS)
 # %% [markdown]
 # ## The picture
 #
-# NumPy makes the reconstruction, in float64 and from the phase alone, so it checks the result
-# without `polar`.
+# NumPy computes the reconstruction from the optimised phase in float64, so this check does not
+# depend on `polar`.
 
 
 # %%
@@ -213,9 +213,9 @@ print(f"Saved {output}")
 # %% [markdown]
 # ## Beside plain JAX
 #
-# The three steps are timed in turn, so that a busy machine slows them alike. Each includes two FFTs
-# and Adam's update, which `polar` does not speed up. The faster plain form then makes the same
-# descent.
+# The three versions of the step are timed in alternation, so that a busy machine slows them alike.
+# Each includes two FFTs and Adam's update, which `polar` does not speed up. The optimisation is
+# then repeated with the faster plain version.
 
 # %%
 state, times = optimizer.init(start), {name: [] for name in step_with}

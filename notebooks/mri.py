@@ -12,10 +12,10 @@
 # # Spiral MRI, and a better spiral
 #
 # An MRI scanner does not measure pixels. Each of its samples is a sum over the whole image, at one
-# spatial frequency. The path that it takes through the frequencies is its *trajectory*. This
-# notebook simulates a spiral scan of 256 × 256 pixels with eight coils, using `jaxops.nufft2`. It
-# reconstructs the image with `jaxops.nufft1`, and then follows a gradient to a spiral that gives a
-# better image from as many samples.
+# spatial frequency. The scanner's path through these frequencies, or k-space, is its *trajectory*.
+# This notebook simulates a spiral scan of 256 × 256 pixels with eight coils, using `jaxops.nufft2`.
+# It reconstructs the image with `jaxops.nufft1`, and then follows a gradient to a spiral that gives
+# a better image from the same number of samples.
 
 # %%
 import jax
@@ -33,11 +33,11 @@ import jaxops
 #
 # The image is scikit-image's copy of the head phantom of L. A. Shepp and B. F. Logan ("The Fourier
 # reconstruction of a head section", 1974). We solve for the pixels inside an ellipse around the
-# skull. Eight coils stand in a ring, and each sees the near side best. Together they make up for
-# gaps in the trajectory.
+# skull. Eight receive coils form a ring, and each is most sensitive to the nearest part of the
+# head. Together they make up for gaps in the trajectory.
 #
-# A real magnet is not even, so each pixel's signal is off tune by some hertz. This is called
-# *off-resonance*, and it blurs a spiral scan unless the model includes it.
+# A real magnet's field is not uniform, so each pixel's signal is shifted in frequency by some
+# hertz. This is called *off-resonance*, and it blurs a spiral scan unless the model includes it.
 
 # %%
 SIZE = 256
@@ -86,7 +86,8 @@ print(f"Each of {COILS} coils takes {len(times)} samples of {inside.sum()} pixel
 #
 # Off-resonance adds the factor `exp(-2j*pi * hertz * time)`, which depends on both the pixel and
 # the sample. The usual remedy is *time segmentation*: scan the image as it is at a few fixed
-# moments, and blend those scans for each sample. Least squares gives the blend.
+# moments, and interpolate between those scans for each sample. The interpolation weights, `blend`,
+# are a least-squares fit.
 
 # %%
 moments = SECONDS * np.array([0.05, 0.32, 0.68, 0.95])
@@ -96,8 +97,9 @@ blend = blend.astype(np.complex64)  # [moments, samples]
 maps = coils[:, None] * jaxops.phasor(-moments[:, None, None], hertz)  # [coils, moments, y, x]
 
 # %% [markdown]
-# Coils and moments are leading axes, so one call does 32 transforms, which share the work on the
-# points. A looser `eps` than the default makes them faster, and is still more exact than the blend.
+# Coils and moments are leading axes, so one call does 32 transforms, which share the preprocessing
+# of the points. A looser `eps` than the default makes them faster, and its error is still below
+# that of the time segmentation.
 
 # %%
 EPS = 1e-3
@@ -117,10 +119,11 @@ def adjoint(samples, trajectory, maps):
 # %% [markdown]
 # ## The reconstruction
 #
-# We look for the image whose scan best matches the samples, with a small penalty on its energy,
-# which is its sum of squares. That is a linear system. SciPy's conjugate gradient method solves it
-# by calling the two transforms in turn. Samples crowd at the centre of a spiral, so each is
-# weighted by the area around it, which saves many iterations. The samples here have no noise.
+# We look for the image whose scan best matches the samples, with a small L2 penalty on the image.
+# That least-squares problem is a linear system. SciPy's conjugate gradient method solves it by
+# calling the two transforms in turn. A spiral samples the centre most densely, so each sample is
+# weighted by the area around it. This density compensation saves many iterations. The samples here
+# have no noise.
 
 # %%
 PENALTY = 0.003
@@ -149,14 +152,15 @@ print(f"With evenly spaced turns, the image is off by {error(first):.1%}.")
 # %% [markdown]
 # ## A better spiral
 #
-# The turns are too far apart for this image, so the reconstruction misses part of the head. A
-# better trajectory would see more of that part. So we scan the missed part alone, and move the
-# spiral in the direction that raises the weighted energy of those samples. Once the solver has
-# converged, that is the steepest way to shrink the overlap of the missed part with the head.
+# The turns are too far apart for this image, so the reconstruction leaves a residual,
+# `head - image`. A better trajectory would measure more of that residual. So we simulate a scan of
+# the residual, and move the spiral in the direction that raises the weighted energy of those
+# samples. If the solver has converged, that is the direction of steepest descent for the inner
+# product of the residual with the head.
 #
-# `jax.grad` gives the direction. It differentiates `nufft2` in its points, and pulls the result
-# back to the ten parameters. Our solver stops early, so the direction is approximate, and helps
-# only for the first few steps. We take four, of falling length.
+# `jax.grad` gives the direction. It differentiates `nufft2` with respect to its points, and pulls
+# the result back to the ten parameters. Our solver stops early, so the direction is approximate,
+# and helps only for the first few steps. We take four steps of decreasing length.
 
 
 # %%
@@ -175,8 +179,8 @@ print("Error at each step:", ", ".join(f"{error(image):.1%}" for image in images
 
 # %% [markdown]
 # The tuned spiral packs its turns closer at the middle frequencies, and spreads them at the rim.
-# The false arcs across the head fade. It is tuned for this one image, though. A real design would
-# average over many, and would respect how fast the scanner can change direction.
+# The aliasing arcs across the head fade. The spiral is tuned for this one image, though. A real
+# design would average over many, and would respect how fast the scanner can change direction.
 
 # %%
 fig, axes = plt.subplots(2, 3, figsize=(10, 7), dpi=80, layout="constrained")
@@ -200,8 +204,8 @@ plt.show()
 # three coordinates: `y`, `x` and its off-resonance. Each sample has three too: two spatial
 # frequencies and its time. Their dot product is the phase, in cycles.
 #
-# That is too much work for every step of a solver, but it is a good check. We compare one sample in
-# a hundred, and the gradient of their energy.
+# The direct sum is too slow for every step of a solver, but it is a good check. We compare one
+# sample in a hundred, and the gradient of their energy.
 
 # %%
 some = np.arange(len(times)) % 101 == 0
@@ -230,5 +234,6 @@ assert error(images[-1]) < 0.85 * error(first)
 assert samples_gap < 1e-2 and gradient_gap < 1e-2
 
 # %% [markdown]
-# Most of the difference comes from the blend, and more moments would shrink it. Plain JAX would
-# build the matrix of all the phases, which neither op stores, for the value or for the gradient.
+# Most of the difference comes from the time segmentation, and more moments would shrink it. Plain
+# JAX would build the matrix of all the phases, which neither op stores, for the value or for the
+# gradient.

@@ -100,8 +100,9 @@ target = gaussian_filter(letters.reshape(SHAPE) / letters.mean(), 0.7).astype(np
 # ## Back to the start
 #
 # The unknowns are the particles' offsets from an even lattice. The loss compares the final density
-# with the target. It gives long waves more weight, so that a particle far from the letters is drawn
-# to them. `jax.grad` goes back through every step, and through the points of both ops.
+# with the target. It gives low spatial frequencies more weight, so that a particle far from the
+# letters is drawn to them. `jax.grad` differentiates through every time step, including the
+# positions passed to `spread` and `interpolate`.
 
 
 # %%
@@ -189,6 +190,7 @@ print(f"The gradients differ by {gap:.1e}.")
 assert np.isclose(value, plain_value, rtol=1e-4) and gap < 1e-2
 
 # %% [markdown]
-# `map_coordinates` stops at the linear kernel. Here `kernel="bspline2"` in both calls gives the
-# triangular-shaped cloud, whose force has no kinks. `spread` also adds in a fixed order on a GPU.
-# That matters in a chaotic system, where a change in the last bit grows with every step.
+# `map_coordinates` has no kernel of higher order than linear. Here `kernel="bspline2"` in both
+# calls gives the triangular-shaped cloud, whose force has no kinks. `spread` also adds in a fixed
+# order on a GPU. That matters in a chaotic system, where a change in the last bit grows with every
+# step.

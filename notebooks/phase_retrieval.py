@@ -16,7 +16,7 @@
 #
 # The unknown is the complex field, and a prior asks its phase to be smooth. Outside the aperture
 # the field is exactly zero. There the gradient of `jnp.angle` is NaN, even under a weight of zero.
-# That of `jaxops.to_polar` is 0, so it needs no guard.
+# The gradient of `jaxops.to_polar` is 0 there, so it needs no guard.
 
 # %%
 import jax
@@ -54,8 +54,9 @@ images = (np.random.default_rng(0).poisson(PHOTONS * clean) / PHOTONS).astype(np
 # ## The fit
 #
 # The loss is written once, over three functions that come either from jaxops or from `jax.numpy`.
-# The square roots give photon noise an even variance. The plain form has the guard that an expert
-# would write: it replaces each zero before `jnp.angle` sees it.
+# The square roots are the Anscombe transform, which makes the variance of photon noise nearly
+# constant. The plain form has the guard that an expert would write: it replaces each zero before
+# `jnp.angle` sees it.
 
 
 # %%
@@ -105,7 +106,7 @@ plain_field, plain_losses = fit(OPS["plain JAX"])
 # %% [markdown]
 # ## The result
 #
-# No image shows a constant added to the phase, so it is removed before the comparison.
+# A constant phase offset does not change the images, so it is removed before the comparison.
 
 
 # %%
@@ -132,8 +133,8 @@ plt.show()
 # %% [markdown]
 # ## Beside plain JAX
 #
-# With its guard, plain JAX is just as good. Without it, the gradient at a dark pixel is NaN, and
-# the FFT would spread that to every other pixel. `to_polar` saves you from having to know this.
+# With its guard, plain JAX is just as good. Without the guard, the gradient at a dark pixel is NaN,
+# and the FFT would spread that to every other pixel. `to_polar` saves you from having to know this.
 
 # %%
 error, plain_error = (np.sqrt(np.mean((p - true_phase)[lit] ** 2)) for p in (phase, plain_phase))

@@ -11,10 +11,10 @@
 # %% [markdown]
 # # Rotary embeddings at long context
 #
-# A rotary embedding tells attention where a token is. It turns each pair of features by the angle
+# A rotary embedding tells attention where a token is. It rotates each pair of features by the angle
 # `position * frequency`. In float32 that product has 24 bits, so at position ten million the angle
-# is off by a large part of a radian. `jaxops.phasor` takes the product exactly, without JAX's
-# 64-bit mode, and `jaxops.rotate` turns the features.
+# is off by a large part of a radian. `jaxops.phasor` computes the product exactly, without JAX's
+# 64-bit mode, and `jaxops.rotate` applies the rotation.
 
 # %%
 import jax
@@ -27,7 +27,7 @@ import jaxops
 # %% [markdown]
 # ## The embedding
 #
-# `phasor(positions, cycles)` gives one complex number of size 1 for each pair, and `rotate`
+# `phasor(positions, cycles)` gives one complex number of magnitude 1 for each pair, and `rotate`
 # multiplies the pairs by those numbers. By default, feature `i` is paired with feature `i + 64` of
 # the 128. Pass `pairs="adjacent"` for a model that pairs neighbours.
 #
@@ -79,7 +79,7 @@ embeddings = {
 # ## The error of the angle
 #
 # We embed one query at 600 positions, up to the largest int32, and measure how far each pair was
-# turned. The reference is NumPy in float64, which is itself good to a few 1e-7 radians at the
+# rotated. The reference is NumPy in float64, which is itself good to a few 1e-7 radians at the
 # largest position. The table shares that error, so the plot does not show it.
 
 # %%
@@ -127,9 +127,10 @@ plt.show()
 # ## Beside plain JAX
 #
 # Up to a few thousand positions, float32 angles are within a milliradian, and they serve well. The
-# float64 table is at least as accurate as jaxops at every length. Its cost is that it is made
-# outside `jit`. Either the host computes it for each batch, or the device stores every position:
-# 8.6 GB for 2^24 of them. `phasor` needs no table, and takes positions that are computed in `jit`.
+# float64 table is at least as accurate as jaxops at every length. Its drawback is that it must be
+# computed outside `jit`. Either the host computes it for each batch, or the device stores every
+# position: 8.6 GB for 2^24 of them. `phasor` needs no table, and takes positions that are computed
+# in `jit`.
 
 # %%
 near = positions <= 2**24

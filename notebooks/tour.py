@@ -40,7 +40,7 @@ print("abs2    ", jaxops.abs2(z))
 
 # %% [markdown]
 # The ops compose with JAX's transformations. Here `jvp` gives the velocity along a spiral, and
-# `vmap` turns the spiral three ways.
+# `vmap` draws the spiral at three rotations.
 
 
 # %%
@@ -63,9 +63,10 @@ plt.show()
 # %% [markdown]
 # ## phasor
 #
-# `phasor(x, freq)` is `exp(2j*pi*x*freq)` with the product taken exactly. Two billion and one
-# quarter turns end at `1j`. The direct float32 form loses the phase. Plain JAX is just as good when
-# you can drop the whole turns yourself, as here, where they take four steps each.
+# `phasor(x, freq)` is `exp(2j*pi*x*freq)` with the product taken exactly. Below, 2,000,000,001
+# steps of a quarter turn end at `1j`, but the direct float32 expression loses the phase. Plain JAX
+# is just as good when you can remove the whole turns yourself. Here a turn is exactly four steps,
+# so `position % 4` does it.
 
 # %%
 position = jnp.int32(2_000_000_001)
@@ -77,12 +78,12 @@ print("plain JAX, whole turns dropped", jnp.exp(2j * np.pi * (position % 4) * 0.
 # ## A running phase
 #
 # The phase of a tone is the running sum of its frequency. In float32 that sum loses its last bits
-# as it grows. `split` makes a `Split`, an array that holds each number as two float32 numbers. It
-# has arithmetic of its own, `cumsum` included, and `phasor` takes it.
+# as it grows. `split` makes a `Split`, an array that holds each number as two float32 numbers. A
+# `Split` supports arithmetic and `cumsum`, and can be passed to `phasor`.
 #
 # Here a tone glides up two octaves in ten seconds. We compare two forms in plain JAX. The direct
-# one sums in float32. The careful one sums the whole hertz exactly, as integers, and only the
-# fractions in float32.
+# one sums in float32. The careful one rounds each frequency to an integer, sums those exactly, and
+# sums only the remainders in float32.
 
 # %%
 RATE = 48_000  # Samples in a second.
@@ -118,15 +119,15 @@ ax.legend()
 plt.show()
 
 # %% [markdown]
-# The careful form is nearly as accurate on this tone. It relies on fractions that cancel, and on a
+# The careful form is nearly as accurate on this tone. It relies on remainders that cancel, and on a
 # total that fits in an int32. It also has to be worked out again for each problem.
 #
 # ## A phase in optics
 #
-# Light of 532 nm goes through 1.6 million cycles in 85 cm. To carry a beam that far, we split it
-# into plane waves with an FFT, and turn each wave by its own number of cycles. Most of that number
-# is common to all the waves, and is called the *carrier*. It does not change the intensity, so
-# people in optics subtract it beforehand, in float64. We do so for both forms.
+# Light of 532 nm goes through 1.6 million cycles in 85 cm. To propagate a beam that far, we
+# decompose it into plane waves with an FFT, and advance the phase of each wave by its own number of
+# cycles. Most of that number is common to all the waves, and is called the *carrier*. It does not
+# change the intensity, so it is usually subtracted beforehand, in float64. We do so for both forms.
 
 # %%
 WAVELENGTH, DISTANCE = 532e-9, 0.85  # In metres.
@@ -153,15 +154,17 @@ for name, error in optics_error.items():
     print(f"{name:9}  relative error of the intensity: {error:.1e}")
 
 # %% [markdown]
-# The FFTs here are NumPy's, in float64, so these errors come from the phases alone. Plain JAX's is
-# small enough for most work. If the distance is fixed, NumPy can compute the factors in float64
-# once, and `phasor` adds nothing. It helps when the distance is computed or fitted inside `jit`.
+# The FFTs here are NumPy's, in float64, so these errors come only from the phases. Plain JAX's
+# error is small enough for most work. If the distance is fixed, NumPy can compute the factors in
+# float64 once, and `phasor` adds nothing. It helps when the distance is computed or fitted inside
+# `jit`.
 
 # %% [markdown]
 # ## exp and neg
 #
-# With `count`, `exp` takes only the first elements, and the others come from `dst`, or from `x`.
-# `count` may be traced and batched. A NaN in the unused part never reaches a gradient.
+# With `count`, `exp` exponentiates only the first `count` elements. The others are copied from
+# `dst`, or from `x` if there is no `dst`. `count` may be traced and batched. A NaN in the unused
+# part never reaches a gradient.
 
 # %%
 x = jnp.array([0.0, 1.0, jnp.nan])
@@ -172,7 +175,7 @@ print("neg     ", jaxops.neg(x), jaxops.neg(np.int8([-128, 5])))
 # %% [markdown]
 # ## gather and Quantized
 #
-# `gather` is `numpy.take`. `mode` says what an index out of range gives.
+# `gather` works like `numpy.take`. `mode` says what an index out of range gives.
 
 # %%
 row = jnp.array([10.0, 20.0, 30.0])
@@ -185,8 +188,8 @@ except IndexError as error:
 print("gradient", jax.grad(lambda row: jaxops.gather(row, [2, 0, 2]).sum())(row))
 
 # %% [markdown]
-# A `Quantized` holds bytes with a scale and a zero point. `gather` moves the bytes and keeps the
-# parameters.
+# A `Quantized` holds 8-bit integers with a scale and a zero point. `gather` looks up the integers
+# without dequantizing them.
 
 # %%
 quantized = jaxops.Quantized.from_float(row, scale=0.5, zero_point=100)
@@ -197,8 +200,7 @@ print(picked.dequantize())
 # %% [markdown]
 # ## In a jaxpr
 #
-# A jaxpr is the program that JAX records when it traces a function. Its steps are called
-# primitives. These ops are primitives too, so they appear by name.
+# The ops are built on JAX primitives, which appear by name in a jaxpr.
 
 
 # %%
@@ -210,9 +212,10 @@ def everything(row, indices):
 print(jax.make_jaxpr(everything)(row, jnp.array([2, 0])))
 
 # %% [markdown]
-# An op that has a kernel of its own takes the keyword `implementation`. With `"xla"` it is built
-# from `jax.lax`. With `"pallas"` it runs the kernel, which a CPU does in a checking interpreter.
-# The default, `"auto"`, picks one for the platform.
+# An op that has a kernel of its own takes the keyword `implementation`. `"xla"` builds the op from
+# `jax.lax`, `"llvm"` runs its CPU kernel, and `"pallas"` runs its GPU or TPU kernel. On a CPU,
+# `"pallas"` runs the GPU kernel in a slow checking interpreter. The default, `"auto"`, chooses for
+# you.
 
 # %%
 for implementation in "xla", "pallas":
@@ -233,8 +236,8 @@ print(shape.with_dim(0, jaxops.Shape.UNSPECIFIED).spec(jnp.float32))
 # %% [markdown]
 # ## validate and plan
 #
-# `validate` checks a call from shapes and dtypes alone. `strict=True` holds it to the vendor
-# kernel's narrower contract.
+# `validate` checks a call from its shapes and dtypes, without running it. With `strict=True` it
+# accepts only what the vendor's kernel does, here Huawei's aclnnPolar.
 
 # %%
 half = jaxops.Shape((8,)).spec(jnp.float16)
@@ -246,7 +249,7 @@ for status in [
     print(status.ok, int(status.code), status.message)
 
 # %% [markdown]
-# `plan` validates and compiles. Calling the plan does neither again.
+# `plan` validates and compiles a call ahead of time, so calling the plan repeats neither step.
 
 # %%
 lookup = jaxops.plan(jaxops.gather, row, jax.ShapeDtypeStruct((2,), jnp.int32))
