@@ -1,1 +1,1 @@
-"""accelerate and explain: they move the lax ops of a traced function onto jaxops."""
+"""`accelerate` and `explain`, which rewrite a function's jaxpr to use jaxops's primitives."""

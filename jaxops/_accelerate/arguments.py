@@ -1,4 +1,7 @@
-"""The arguments and results of an accelerated function. Only their arrays are traced."""
+"""Splits the arguments and results of an accelerated function into arrays and static leaves.
+
+Only the arrays are traced.
+"""
 
 import contextlib
 import dataclasses
@@ -26,7 +29,7 @@ def is_array(leaf: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
-    """A pytree without its arrays."""
+    """The static part of a pytree: its structure, and the leaves that are not arrays."""
 
     tree: Any
     leaves: tuple
@@ -50,7 +53,7 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """Any pytree, as one whose only leaves are its arrays."""
+    """Wraps a pytree so that JAX sees only its arrays as leaves, and the rest as static data."""
 
     layout: Layout
     arrays: Sequence[Any]
@@ -77,7 +80,7 @@ class Packed:
         return Packed(Layout(self.layout.tree, leaves), self.arrays)
 
     def _named_arrays(self) -> tuple[list[tuple[str, Any]], Layout]:
-        """JAX's messages then give each array the path that it has in the user's pytree."""
+        """Flattens with keys, so that JAX's messages name an array by the user's own path."""
         paths = zip(self.layout.paths(), self.layout.leaves)
         names = [keystr(path) for path, leaf in paths if leaf is _ARRAY]
         return list(zip(names, self.arrays)), self.layout
@@ -92,9 +95,9 @@ jax.tree_util.register_pytree_with_keys(
 
 
 def traceable(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple:
-    """A function of the call's arrays, whose result is `Packed`, and its `args` and `kwargs`.
+    """Returns ``(wrapper, args, kwargs)`` for tracing. The wrapper takes and returns `Packed`.
 
-    It closes over the static leaves, which JAX's caches would otherwise keep alive.
+    The wrapper closes over the static leaves, which JAX's caches would otherwise keep alive.
     """
     given = {key: Packed.of(x) for key, x in (*enumerate(args), *kwargs.items())}
 
@@ -111,13 +114,13 @@ def traceable(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any])
 
 
 def named_after(f: Callable[..., Any], wrapper: Any) -> Any:
-    """`wrapper`, to which JAX's messages then give the name, the file and the parameters of `f`."""
+    """Labels `wrapper` so that JAX's messages show the name, file and parameters of `f`."""
     source: Any = inspect.unwrap(f)
     while isinstance(source, functools.partial):
         source = inspect.unwrap(source.func)
     wrapper.__name__ = getattr(f, "__name__", getattr(source, "__name__", type(f).__name__))
     wrapper.__wrapped__ = source if hasattr(source, "__code__") else type(source).__call__
-    with contextlib.suppress(ValueError, TypeError):  # Some built-in functions have none.
+    with contextlib.suppress(ValueError, TypeError):  # Some built-in functions have no signature.
         wrapper.__signature__ = inspect.signature(f)
     return wrapper
 
@@ -132,7 +135,7 @@ def _named_leaves(f: Callable[..., Any], args: tuple, kwargs: Any) -> Iterator[t
 
 
 def check_hashable(f: Callable[..., Any], arguments: Packed) -> None:
-    """Checks the static leaves of ``(args, kwargs)``."""
+    """Raises if a static leaf of ``(args, kwargs)`` is not hashable."""
     for leaf in arguments.layout.static:
         try:
             hash(leaf)

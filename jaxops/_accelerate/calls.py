@@ -1,4 +1,8 @@
-"""The equations that call other code, and how to put rewritten code into them."""
+"""Rewrites the inner jaxprs of higher-order primitives, such as `jit`, `scan` and `shard_map`.
+
+A *call* is an equation of such a primitive. The rules of a custom derivative are wrapped, so that
+they are rewritten when JAX traces them.
+"""
 
 import copy
 import functools
@@ -21,7 +25,7 @@ _CALLS = {
 }
 """The primitives whose jaxprs are ordinary code. Those of a Pallas kernel, for example, are not."""
 _TRACERS = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "transpose_thunk", "fun_jaxpr_thunk"}
-"""The parameters that trace a rule on demand. Each returns its jaxpr first."""
+"""The parameters that hold a thunk, which traces a rule and returns its jaxpr first."""
 
 # Under `jax_remat3`, `jax_custom_vjp3` and `jax_custom_jvp3`, a call is a high-level primitive: an
 # object with parameters of its own, which is the one parameter of its equation.
@@ -67,7 +71,7 @@ def is_call(eqn: Equation) -> bool:
 
 
 def has_rules(eqn: Equation, count_jaxs: bool) -> bool:
-    """Whether a call has derivative rules. `count_jaxs` includes those of `relu` and the like."""
+    """Whether a call has custom derivative rules. `count_jaxs` includes JAX's own, as of `relu`."""
     if high := _high_level(eqn):
         return is_call(eqn) and not _HIGH_RULES.isdisjoint(high.params)
     if name_of(eqn) == "custom_jvp_call":
@@ -120,7 +124,7 @@ def _entered_object(high: Any, rewriter: Rewriter) -> Any:
 
 
 def _map_jaxprs(function: Callable[[Any], Any], params: dict[str, Any]) -> dict[str, Any]:
-    """The parameters, with `function` applied to each jaxpr. Unchanged ones stay the same."""
+    """The parameters, with `function` applied to each jaxpr. Others keep their identity.."""
 
     def mapped(value: Any) -> Any:
         if isinstance(value, Jaxpr | ClosedJaxpr):

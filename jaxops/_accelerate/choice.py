@@ -1,4 +1,7 @@
-"""Chooses among the patterns' answers for one level of a jaxpr."""
+"""Chooses which rewrites to apply to one jaxpr, when several patterns match an equation.
+
+A *site* is an equation that some pattern matches. Inner jaxprs are handled separately.
+"""
 
 import collections
 from collections.abc import Iterator
@@ -12,7 +15,7 @@ from jaxops._accelerate.rewrite import Leave, Rewrite
 from jaxops._core.compat import has_layout
 
 Finding = tuple[Equation, Rewrite | Leave]
-"""A site's equation, and what became of it."""
+"""A site's equation, and the decision to rewrite it or leave it."""
 
 
 def kept(eqn: Equation, answer: Rewrite | Leave, reason: str) -> Leave:
@@ -26,7 +29,10 @@ def kept(eqn: Equation, answer: Rewrite | Leave, reason: str) -> Leave:
 
 
 def _failing(rewrites: dict[Equation, Rewrite], stays: set[Equation]) -> list[Equation]:
-    """The sites that would absorb an equation that stays. All that they would absorb then stays."""
+    """The sites whose rewrite would absorb an equation that is still live.
+
+    The other equations that such a site would absorb then stay live too, so failures propagate.
+    """
     absorbers = collections.defaultdict(list)
     for site, rewrite in rewrites.items():
         for eqn in rewrite.absorbs:
@@ -40,9 +46,10 @@ def _failing(rewrites: dict[Equation, Rewrite], stays: set[Equation]) -> list[Eq
 
 
 def choose(graph: Graph) -> tuple[list[Equation], dict[Equation, Finding]]:
-    """The equations that stay, and the sites, each under the first equation that is left of it.
+    """Returns the equations that are live after rewriting, and the decision for each site.
 
-    A site takes the first answer of its patterns whose absorbed equations do not stay.
+    A site takes the first answer of its patterns whose absorbed equations all become dead. It is
+    keyed by its own equation if that is live, and otherwise by the first live one that it replaces.
     """
 
     def answers(eqn: Equation) -> Iterator[Rewrite | Leave]:

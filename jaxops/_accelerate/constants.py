@@ -1,4 +1,7 @@
-"""Follows the NumPy constants that are purely imaginary, such as ``1j * array``, into calls."""
+"""Tracks purely imaginary NumPy constants, such as ``1j * array``, into inner jaxprs.
+
+The pattern for ``exp(1j * t)`` needs them to prove that its argument has no real part.
+"""
 
 from typing import Any
 
@@ -23,7 +26,7 @@ def imaginary_constants(closed: Any) -> frozenset[Var]:
 
 
 def imaginary_inputs(eqn: Equation, known: frozenset[Var]) -> frozenset[Var]:
-    """The variables that stand for the `known` ones in the jaxpr of a call."""
+    """The inputs of a call's inner jaxpr that receive one of the `known` imaginary variables."""
     if not known or name_of(eqn) not in ("jit", "remat2", "scan"):
         return frozenset()
     inner = eqn.params["jaxpr"]

@@ -1,4 +1,4 @@
-"""Python numbers that a function takes and returns with a new value, such as a step counter.
+"""Detects Python numbers that a function takes and returns updated, such as a step counter.
 
 As static leaves they would compile the function again at each step of a loop. So they are returned
 as arrays, as `jax.jit` returns them, and the next call traces them.
@@ -13,7 +13,7 @@ from jaxops._accelerate.arguments import Packed, is_array
 
 
 def _numbers(packed: Packed, depth: int) -> list[tuple[int, Any, Any]]:
-    """Each number's position, its value, and its key in its container, unless it is at the top."""
+    """The position, value and pytree key of each Python number. One at the top has no key."""
     leaves = packed.layout.leaves
     places = [k for k, leaf in enumerate(leaves) if type(leaf) in (int, float)]
     paths = packed.layout.paths() if places else []
@@ -33,10 +33,10 @@ def _with_arrays(packed: Packed, places: set[int]) -> Packed:
 def with_counters_as_arrays(
     arguments: Packed, results: Packed, trace: Callable[[Packed], Packed]
 ) -> Packed:
-    """The results of a call on ``(args, kwargs)``. `trace` gives their types for other arguments.
+    """The results of a call on ``(args, kwargs)``, with each updated counter as an array.
 
-    A number stays one if the function cannot take it as an array, or does not compute it from one
-    that it was given.
+    `trace` gives the types of the results for other arguments. A result stays a Python number if
+    the function cannot take the counter as an array, or does not compute the result from it.
     """
     given, sources, changed = _numbers(arguments, depth=2), set(), set()
     for place, value, key in _numbers(results, depth=0) if given else ():

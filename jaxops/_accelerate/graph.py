@@ -1,7 +1,8 @@
-"""One level of a jaxpr, in the form that the patterns read.
+"""The dataflow graph of one jaxpr, which the patterns query for producers and consumers.
 
-`jax.numpy` wraps many of its functions in `jax.jit`. Those calls are opened up here, so that a
-pattern can span them, and so are sparse products. The user's own calls stay closed.
+`jax.numpy` wraps many of its functions in `jax.jit`. Those calls are inlined here, so that a
+pattern can span them, and sparse products are expanded into lax ops. The user's own calls are not
+inlined.
 """
 
 import collections
@@ -33,7 +34,7 @@ _WITH_INFINITY = tuple(map(np.dtype, (np.float16, jax.numpy.bfloat16, np.float32
 
 
 class Scope(NamedTuple):
-    """What a jaxpr's surroundings say about its sites.
+    """The context of a jaxpr, as far as it affects how its equations are rewritten.
 
     Attributes:
         deterministic: the option of `accelerate`.
@@ -54,7 +55,7 @@ def is_part_of_jax(jaxpr: Jaxpr) -> bool:
 
 
 def _body(eqn: Equation, scope: Scope, has_sites: Callable[[Jaxpr], bool]) -> Jaxpr | None:
-    """The code that takes the place of an equation, or None if it stays closed."""
+    """The jaxpr to inline in place of an equation, or None to keep the equation."""
     if sparse.is_product(eqn, scope.deterministic):
         return sparse.in_lax(eqn)
     if name_of(eqn) != "jit" or eqn.effects:
@@ -73,7 +74,7 @@ def _body(eqn: Equation, scope: Scope, has_sites: Callable[[Jaxpr], bool]) -> Ja
 def _opened(
     jaxpr: Jaxpr, names: dict[Var, Atom], call: Any, body: Callable[[Equation], Jaxpr | None]
 ) -> Iterator[Equation]:
-    """The equations, with the variables in `names` renamed. `call` is the source of the call."""
+    """Inlines calls, and renames the variables in `names`. `call` is the caller's source info."""
     for eqn in jaxpr.eqns:
         operands, source = _renamed(eqn.invars, names), eqn.source_info
         if call is not None:  # JAX reuses the jaxpr, so its own tracebacks may be another call's.
@@ -102,7 +103,10 @@ def needed(
     results: Sequence[Atom],
     reads: Mapping[Equation, Sequence[Atom]],
 ) -> list[Equation]:
-    """The equations that have an effect or lead to a result, once some have other `reads`."""
+    """Dead code elimination: the equations that have an effect or lead to a result.
+
+    `reads` gives the new operands of the equations that will be replaced.
+    """
     live, kept = {a for a in results if isinstance(a, Var)}, []
     for eqn in reversed(eqns):
         if eqn.effects or not live.isdisjoint(eqn.outvars):
@@ -112,11 +116,11 @@ def needed(
 
 
 class Graph:
-    """The equations that matter, with the one that makes and those that use each variable.
+    """The live equations of a jaxpr, with the producer and the consumers of each variable.
 
     Attributes:
         eqns: the equations that have an effect or lead to a result.
-        program: those, and the ones whose results nothing uses.
+        program: all the equations after inlining, including the dead ones.
     """
 
     def __init__(self, jaxpr: Jaxpr, scope: Scope, has_sites: Callable[[Jaxpr], bool]) -> None:
@@ -138,13 +142,13 @@ class Graph:
                 self._fixed.update(eqn.outvars)
 
     def shared(self, analysis: Callable[["Graph"], Result]) -> Result:
-        """``analysis(self)``, which runs once for all the patterns."""
+        """``analysis(self)``, cached so that all the patterns share one run."""
         if analysis not in self._shared:
             self._shared[analysis] = analysis(self)
         return self._shared[analysis]
 
     def maker(self, atom: Atom, *primitives: str) -> Equation | None:
-        """The equation that makes `atom`, unless `primitives` are named and it has another."""
+        """The equation that produces `atom`, or None. If `primitives` are given, it must be one."""
         eqn = None if isinstance(atom, Literal) else self._makers.get(atom)
         return eqn if eqn and (not primitives or name_of(eqn) in primitives) else None
 
@@ -167,12 +171,12 @@ class Graph:
         return users[0] if users and name_of(users[0]) == primitive else None
 
     def all_users(self, var: Var, count: int) -> Sequence[Equation]:
-        """The equations that use `var`, if there are so many and it is no result."""
+        """The equations that use `var`, if there are exactly `count` and `var` is not returned."""
         users = self._users[var]
         return users if len(users) == count and var not in self._returned else ()
 
     def constant(self, atom: Atom, depth: int = 2) -> Any:
-        """The number that fills `atom`, or None if it is not known."""
+        """The scalar that every element of `atom` equals, or None if it is not known."""
         while eqn := self.maker(atom, "broadcast_in_dim", "pvary", "reshape", "copy"):
             atom = eqn.invars[0]
         if isinstance(atom, Literal):
@@ -185,7 +189,7 @@ class Graph:
         return others[0] if len(others) == 1 and others[0] in exact else None
 
     def is_fixed(self, atom: Atom) -> bool:
-        """Whether `atom` is computed from literal numbers alone."""
+        """Whether `atom` depends only on literals."""
         return isinstance(atom, Literal) or atom in self._fixed
 
     def is_stored(self, atom: Atom) -> bool:
@@ -196,13 +200,13 @@ class Graph:
         return eqn is None or name_of(eqn) in _UNFUSED
 
     def comes_from_memory(self, atom: Atom) -> bool:
-        """Whether a kernel could read `atom` at no cost to a fusion."""
+        """Whether a kernel could read `atom` without breaking an XLA fusion."""
         while eqn := self.maker(atom, "reshape", "squeeze"):
             atom = eqn.invars[0]
         eqn = self.maker(atom)
         return self.scope.outermost if eqn is None else name_of(eqn) in _UNFUSED
 
     def goes_to_memory(self, var: Var) -> bool:
-        """Whether a kernel could write `var` at no cost to a fusion."""
+        """Whether a kernel could write `var` without breaking an XLA fusion."""
         is_returned = self.scope.outermost and var in self._returned
         return is_returned or any(name_of(eqn) in _UNFUSED for eqn in self._users[var])

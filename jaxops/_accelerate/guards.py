@@ -1,7 +1,7 @@
-"""Runs code of ours when something outside `accelerate` differentiates an equation.
+"""Calls a hook when a transformation outside `accelerate` differentiates an equation.
 
-A *guard* is the identity on one operand or result of the equation. Its derivative rules call a
-hook, so a function that nobody differentiates pays nothing.
+A *guard* is an identity primitive on one operand or result of the equation. Its derivative rules
+call a hook, so a function that nobody differentiates pays nothing.
 """
 
 import functools
@@ -24,7 +24,7 @@ from jaxops._core.primitive import of_operands
 _INDEXING = "gather", "dynamic_slice", "scatter"
 
 Hook = Callable[..., None]
-"""It takes the derivative's order, whether that is in reverse mode, and the guard's `extras`."""
+"""``hook(order, reverse, *extras)`` gets the derivative's order and mode, and extra operands."""
 
 
 def _jvp(primals: Any, tangents: Any, *, hook: Hook, order: int) -> tuple[Array, Array]:
@@ -41,7 +41,7 @@ def _transpose(ct: Any, _: Any, *extras: Array, hook: Hook, order: int) -> list[
 
 
 def _replicated(x: Array, dim: int | None) -> Array:
-    """A hook's own arrays have no batch, so they could not meet one that is split over a mesh."""
+    """Replicates the batch axis, since the arrays that a hook creates are not sharded along it."""
     sharding = jax.typeof(x).sharding
     if dim is None or sharding.spec[dim] is None:
         return x
@@ -78,7 +78,10 @@ def _guard(eqn: Equation, operands: Sequence[Atom], result: Var, hook: Hook) -> 
 
 
 def with_guarded_operands(eqn: Equation, hook: Hook) -> list[Equation]:
-    """The hook first takes the operand's position, and is called once for each derivative."""
+    """Guards each inexact operand.
+
+    The hook gets the operand's position as its first argument, and runs once for each derivative.
+    """
     operands, guards, hook = list(eqn.invars), [], functools.cache(hook)
     for k, old in enumerate(eqn.invars):
         if isinstance(old, Var) and _is_inexact(old.aval):
@@ -96,9 +99,10 @@ def with_guarded_result(eqn: Equation, hook: Hook, extras: Sequence[Atom] = ()) 
 
 
 def with_index_checks(eqn: Equation, originals: Sequence[Equation]) -> list[Equation]:
-    """A replacement, whose gradient also has the lax ops that it replaces, with unused results.
+    """Guards a replacement, so that its backward pass repeats the original indexing ops.
 
-    JAX drops unused equations when it takes a gradient, and checkify would then miss them.
+    Their results are unused, and they are there for checkify to check their indices. JAX drops
+    unused equations when it takes a gradient, so checkify would otherwise miss them.
     """
 
     originals = [old for old in originals if name_of(old).startswith(_INDEXING)]
@@ -121,7 +125,7 @@ def _zeros(atom: Atom) -> Array:
 
 
 def derivative_of(eqn: Equation, position: int, order: int, reverse: bool) -> Jaxpr:
-    """A derivative of the equation alone, in one operand."""
+    """The jaxpr of a derivative of this one equation with respect to one operand."""
 
     def differentiated(function: Callable[..., Any], x: Array) -> Any:
         if not reverse:

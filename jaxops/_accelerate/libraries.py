@@ -1,4 +1,4 @@
-"""Errors for a wrapper that is put where a library cannot have one. They say where it goes.
+"""Errors for uses of `accelerate` that Flax or numpyro cannot support. Each says what to wrap.
 
 Flax and numpyro keep state that a traced function cannot update. jaxops imports neither.
 """
@@ -65,7 +65,7 @@ def advising_on_nnx() -> Iterator[None]:
 
 
 def refusing_numpyro_sites() -> contextlib.AbstractContextManager:
-    """Raises if a numpyro site inside the function reaches for a handler outside it.
+    """Raises if a numpyro site inside the function needs an effect handler outside it.
 
     A traced function runs its Python code only once, so the handler would miss every later call,
     and inference would go on without the model.

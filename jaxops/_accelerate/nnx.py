@@ -1,4 +1,4 @@
-"""Keeps the changes that a function makes to Flax NNX objects. jaxops never imports Flax itself."""
+"""Carries mutations of Flax NNX objects out of a traced function. jaxops never imports Flax."""
 
 import sys
 import types
@@ -9,7 +9,7 @@ import jax
 
 _TAG = "jaxops.accelerate"
 Function = Callable[[tuple, dict[str, Any]], Any]
-"""It takes the positional and the keyword arguments."""
+"""A function that takes the positional arguments as a tuple, and the keywords as a dict."""
 
 
 def _nnx() -> Any:
@@ -26,7 +26,11 @@ def objects_in(tree: Any) -> list[Any]:
 
 
 def unbound(f: Callable[..., Any]) -> tuple[Callable[..., Any], tuple]:
-    """A function and its first arguments. A module that owns `f` is one, to have its state read."""
+    """Splits `f` into a function and its leading arguments.
+
+    If `f` is an NNX module or a method of one, the module becomes an argument, so that its state is
+    read.
+    """
     if is_object(f):
         return type(f).__call__, (f,)
     if isinstance(f, types.MethodType) and is_object(f.__self__):
@@ -51,7 +55,10 @@ def on_states(function: Function, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 def on_objects(function: Function, args: tuple, kwargs: dict[str, Any], update: bool) -> Any:
-    """Gives the objects' states to `function`, which ends in `on_states`, and may `update` them."""
+    """Calls `function` on the objects' states, and with `update` writes the new states back.
+
+    `function` must call `on_states` inside the trace.
+    """
     with _nnx().update_context(_TAG):
         states = function(*_nnx().to_tree((args, kwargs), ctxtag=_TAG))
         return _nnx().from_tree(states, ctxtag=_TAG, is_inner=False)[1] if update else None

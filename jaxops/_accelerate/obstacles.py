@@ -1,4 +1,4 @@
-"""Finds out, for `explain`, why a gather or a scatter was not fused, and what would let it be."""
+"""Diagnoses for `explain` why a gather or a scatter was not fused, and what the user can change."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -77,7 +77,7 @@ def _of_user(user: Equation) -> str:
 
 
 def _of_gather(eqn: Equation, graph: Graph, readers: Collection[Equation]) -> str | None:
-    """Follows the rows to the first equation that needs them stored."""
+    """Follows the gathered rows to the first equation that needs them materialised."""
     if read_of(eqn, graph) is None:
         if index_of(eqn, graph) is None:
             return _SEVERAL_AXES
@@ -101,7 +101,7 @@ def _of_gather(eqn: Equation, graph: Graph, readers: Collection[Equation]) -> st
 def with_obstacles(
     graph: Graph, eqns: Collection[Equation], sites: Mapping[Equation, Finding]
 ) -> dict[Equation, Finding]:
-    """The sites from `choose`. One that is only moved gets its obstacle as its reason."""
+    """The sites from `choose`, where each unfused gather or scatter has its obstacle as reason."""
     fused = {eqn for eqn, answer in sites.values() if isinstance(answer, Rewrite) and answer.fuses}
     readers, found = set(eqns) - fused, dict(sites)
     for place, (eqn, answer) in sites.items():
@@ -109,7 +109,7 @@ def with_obstacles(
         is_moved = isinstance(answer, Rewrite) and answer.pattern == name
         if not is_moved or name not in ("gather", *_SCATTERS) or not all(map(has_form, arrays)):
             continue
-        # A pick of one element for each member of a batch has no sum.
+        # One index for each member of a batch, as in a label lookup, leaves no sum to fuse.
         if eqn.outvars[0].aval.dtype not in INEXACT or Access.of(eqn, graph).count == 1:
             continue
         cause = _of_gather(eqn, graph, readers) if name == "gather" else _of_scatter(eqn, graph)

@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, partial_eval
 def _is_first_of_its_name(primitive: Primitive) -> bool:
     """JAX exports most of its primitives, and registers the others before a library can."""
     exported = (x for module in (lax, lax.linalg, primitives) for x in vars(module).values())
-    # That of `shard_map` has a class of its own in place of the usual rules.
+    # The primitive of `shard_map` has a class of its own in place of the usual rules.
     special = (x for x in partial_eval.dce_rules if type(x) is not Primitive)
     rules = *special, *ad.primitive_jvps, *batching.fancy_primitive_batchers
     namesakes = [
@@ -22,5 +22,5 @@ def _is_first_of_its_name(primitive: Primitive) -> bool:
 
 
 def name_of(eqn: Any) -> str:
-    """The name by which to look an equation up. It is empty for a namesake of JAX's primitives."""
+    """The primitive's name, or "" if the primitive is not JAX's own."""
     return eqn.primitive.name if _is_first_of_its_name(eqn.primitive) else ""

@@ -1,4 +1,4 @@
-"""The compiled programs of one function, and when they may be used again."""
+"""The cache of compiled programs for an accelerated function, and its invalidation."""
 
 import functools
 import weakref
@@ -15,14 +15,15 @@ from jaxops._accelerate.snapshots import Snapshot, watch
 from jaxops._accelerate.walk import Walk
 
 _SETS, _STATES = 2048, 4
-"""How many sets of static leaves keep their programs, and how many states of each set do.
+"""Cache sizes: the sets of static leaves, and for each set the snapshots of their contents.
 
-A program holds the arrays of its state, so an object that changes at each step must not keep many.
+A program keeps the arrays of its snapshot alive, so an object that is mutated at each step must not
+accumulate many programs.
 """
 
 
 def pure(f: Callable[..., Any], has_objects: bool) -> Callable[..., Any]:
-    """`f` as a function whose only outcome is its result."""
+    """`f` as a pure function. It returns changes to NNX arguments, and raises if others change."""
 
     def checked(args: tuple, kwargs: dict[str, Any]) -> Any:
         check = watch([*args, *kwargs.values()], nnx.is_object)
@@ -46,9 +47,10 @@ def _check_results(results: Packed, given: frozenset[int]) -> None:
 
 
 class Programs:
-    """Calls a function as `jax.jit` would, but traces it again if a static leaf has changed inside.
+    """Calls a function as `jax.jit` would, but retraces it if a static leaf has been mutated.
 
-    It holds the function only through `get`, so that it can be shared for as long as that lives.
+    It refers to the function only through `get`, which may be a weak reference, so the cache can be
+    shared for as long as the function lives.
     """
 
     def __init__(self, get: Callable[[], Any], scope: Scope) -> None:
@@ -67,7 +69,7 @@ class Programs:
         check_hashable(function, arguments)
         objects = [x for x in arguments.layout.static if type(x) not in (int, float)]
         states = Snapshot.of(objects, True), Snapshot.of([function], False)
-        if any(state.tracers for state in states):  # No cache may keep them, not even JAX's.
+        if any(state.tracers for state in states):  # No cache may keep a tracer, not even JAX's.
             program = self._jitted(states).__wrapped__
         else:
             program = self._states(tuple(map(hash, objects)))(states)
@@ -94,7 +96,7 @@ _SHARED: weakref.WeakKeyDictionary[Any, dict[Scope, Programs]] = weakref.WeakKey
 
 
 def programs_of(f: Callable[..., Any], scope: Scope) -> Programs:
-    """Shares them between the results of ``accelerate(f)``, so that this line can be in a loop."""
+    """The cache for `f`. Repeated calls of ``accelerate(f)`` share it, so they can be in a loop."""
     if type(f).__hash__ is not object.__hash__ or not type(f).__weakrefoffset__:
         return Programs(lambda: f, scope)
     shared = _SHARED.setdefault(f, {})

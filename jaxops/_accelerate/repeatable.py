@@ -1,4 +1,8 @@
-"""Decides whether an equation that is no site and no call gives the same bits on each run."""
+"""Decides whether an equation is bitwise deterministic, if it is not a call and has no pattern.
+
+Known primitives are listed. Any other is lowered to StableHLO, which is searched for scatters whose
+result depends on the order of their updates.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +24,7 @@ _ELEMENTWISE = """
     regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sqrt square sub tan tanh xor zeta
 """
-# The gradient of a sort is a scatter, but no two of its updates meet.
+# The gradient of a sort is a scatter, but its indices are unique.
 _ARRAYS = """
     approx_top_k argmax argmin broadcast_in_dim concatenate conv_general_dilated copy cumlogsumexp
     cummax cummin cumprod cumsum dot_general dynamic_update_slice empty empty2 fft iota pad reduce
@@ -87,7 +91,7 @@ def _order_matters(operation: Any) -> bool:
 
 
 def _lowered(eqn: Equation, platform: str) -> list[tuple[str, bool]]:
-    """Each operation of the equation alone, on one device, and whether its order matters."""
+    """Lowers the equation for one device. Lists each operation, and whether its order matters."""
 
     def call(*operands: Any) -> Any:
         return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
@@ -105,9 +109,10 @@ def _lowered(eqn: Equation, platform: str) -> list[tuple[str, bool]]:
 
 
 def hidden_scatter(eqn: Equation) -> str | None:
-    """Why an unknown primitive may give other bits on each run, or None.
+    """Why an unknown primitive may be nondeterministic, or None.
 
-    A call into a library such as cuSPARSE shows nothing, so another platform's code then decides.
+    A custom call into a library such as cuSPARSE is opaque, so the lowering for the next platform
+    then decides.
     """
     if name_of(eqn) in LINEARIZED:
         return None

@@ -1,4 +1,7 @@
-"""What a pattern answers: a `Rewrite`, a `Leave`, or None for an equation that is no site."""
+"""The result of a pattern: a `Rewrite`, a `Leave`, or None if the equation does not match.
+
+An equation that matches is called a *site*.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -22,12 +25,12 @@ class Replacement(NamedTuple):
 
 
 class Rewrite(NamedTuple):
-    """A site that jaxops takes over. `pattern`, `op` and `reason` are those of its `Site`.
+    """The decision to replace a site. `pattern`, `op` and `reason` are reported in its `Site`.
 
     Attributes:
         absorbs: equations that must have no other use, or the site's next pattern is tried.
-        covers: the gathers that the replacements do again, whose indices checkify must still see.
-        fuses: whether it replaces several steps, and does not store the rows between them.
+        covers: the gathers that the replacements recompute, whose indices checkify must still see.
+        fuses: whether it replaces several steps, and does not materialise the rows between them.
     """
 
     pattern: str
@@ -40,11 +43,11 @@ class Rewrite(NamedTuple):
 
 
 class Leave(NamedTuple):
-    """A site that stays as it is.
+    """The decision to leave a site unchanged, with the reason.
 
     Attributes:
-        varies: whether its bits may differ from run to run.
-        gradient_varies: whether those of its gradient may, so that taking it must raise.
+        varies: whether its result may differ bitwise from run to run.
+        gradient_varies: whether its gradient may differ, so that taking the gradient must raise.
     """
 
     pattern: str

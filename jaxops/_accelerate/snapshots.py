@@ -1,4 +1,4 @@
-"""The state of Python objects, so that a cache can tell when one has changed behind it."""
+"""Deep snapshots of Python objects, so that a cache can detect when one has been mutated."""
 
 import array
 import collections
@@ -21,12 +21,12 @@ _SEQUENCES = list, tuple, set, frozenset, collections.deque
 
 
 def key_of(value: Any) -> Any:
-    """What tells values apart. Python finds 1, 1.0 and True equal, and 0.0 and -0.0."""
+    """A cache key that separates 1, 1.0 and True, and 0.0 and -0.0, which Python finds equal."""
     return type(value), repr(value) if isinstance(value, float | complex) else value
 
 
 class _Same:
-    """Equal only for the same object, which it does not keep alive if it can help it."""
+    """Compares by identity. It holds the object by a weak reference where the type allows one."""
 
     def __init__(self, value: Any) -> None:
         self._id = id(value)
@@ -45,7 +45,7 @@ def _is_of(value: Any, *packages: str) -> bool:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """A cached property is left out. It only remembers what the rest of the object implies."""
+    """An object's attributes, less its cached properties, which follow from the others."""
     attributes = dict(getattr(value, "__dict__", {}))
     for kind in type(value).__mro__:
         for name, member in vars(kind).items() if "__slots__" in vars(kind) else ():
@@ -75,7 +75,7 @@ def contents(value: Any) -> list[Any]:
         items = value
     elif isinstance(value, np.ndarray):
         items = value.flat if value.dtype == object else ()
-    elif callable(value) and _is_of(value, "jax", "jaxlib"):  # The rest of it is caches.
+    elif callable(value) and _is_of(value, "jax", "jaxlib"):  # Its other attributes are caches.
         return [getattr(value, "__wrapped__", None)]
     attributes = _attributes(value)
     return [*items, *attributes, *attributes.values()]
@@ -89,7 +89,7 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _surroundings(value: Any) -> list[Any]:
-    """What a function can read besides its arguments, and an object besides its own attributes."""
+    """The closure, defaults and globals of a function, or the class attributes of an object."""
     if isinstance(value, types.FunctionType):
         if value.__globals__.get("__package__") == __package__:  # Its closure holds caches.
             return [getattr(value, "__wrapped__", None)]
@@ -119,7 +119,7 @@ def _is_users(module: types.ModuleType | None) -> bool:
 
 
 def _digest(value: Any) -> Any:
-    """The numbers in a buffer that can be written to, or None for any other value."""
+    """A hash of the data in a mutable buffer, or None for any other value."""
     if isinstance(value, bytearray | array.array):
         return hashlib.sha256(value).digest()
     if not isinstance(value, np.ndarray) or value.dtype == object:
@@ -130,7 +130,7 @@ def _digest(value: Any) -> Any:
 
 
 def _token(value: Any, has_contents: bool) -> Any:
-    """What a value is, apart from its contents."""
+    """A comparable key for the value itself, apart from the objects that it contains."""
     kind = type(value)
     if (digest := _digest(value)) is not None:
         return kind, digest
@@ -151,7 +151,7 @@ def _token(value: Any, has_contents: bool) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
-    """Two are equal if nothing that can be reached from their objects has changed.
+    """The state of some objects. Two snapshots are equal if nothing reachable has changed.
 
     Attributes:
         tracers: the `id` of each tracer in them.
@@ -187,7 +187,7 @@ def _is_equinox_state(value: Any) -> bool:
 
 
 def watch(values: Iterable[Any], is_tracked: Callable[[Any], bool]) -> Callable[[], None]:
-    """A check that raises if the values have changed since, as a traced change would be lost.
+    """Returns a check that raises if the values were mutated, since tracing would lose that.
 
     Objects for which `is_tracked` holds are left to the caller.
     """

@@ -1,4 +1,6 @@
-"""The products of `jax.experimental.sparse` with dense arrays, written as gathers and scatters.
+"""Expands the products of `jax.experimental.sparse` into gathers and scatters.
+
+The patterns can then fuse them like any other SpMV, SpMM or SDDMM.
 
 A function here returns None for a layout that it does not know, and the primitive then stays.
 """
@@ -15,7 +17,7 @@ from jax.extend.core import Jaxpr
 
 
 def _rows(x: Array, indices: Array, axes: Any) -> Array:
-    """Padding is out of range, and reads zeros."""
+    """Gathers rows of `x`. Padding entries have indices that are out of range, and read zeros."""
     at = tuple(indices[:, d] for d in axes)
     return x.at[at].get(mode="fill", fill_value=0) if at else x[None]
 
@@ -71,7 +73,7 @@ def _sampled(a: Array, b: Array, indices: Array, *, dimension_numbers: Any) -> A
 
 
 def _row_numbers(columns: Array, offsets: Array) -> Array:
-    """The row of each entry in the CSR format. That of padding is out of range."""
+    """The row of each entry in the CSR format. The row of a padding entry is out of range."""
     return jnp.zeros_like(columns).at[offsets[1:]].add(1, mode="drop").cumsum(dtype=columns.dtype)
 
 
@@ -112,7 +114,7 @@ _PRODUCTS: dict[str, Callable[..., Array | None]] = {
 
 
 def is_product(eqn: Any, deterministic: bool) -> bool:
-    """Whether the equation is for `in_lax`."""
+    """Whether the equation is a sparse product that `in_lax` should expand."""
     name, module = eqn.primitive.name, sys.modules.get("jax.experimental.sparse")
     is_wanted = name in _PRODUCTS and (deterministic or name not in _IN_CUSPARSE)
     return is_wanted and getattr(module, f"{name}_p", None) is eqn.primitive

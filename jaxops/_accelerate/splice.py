@@ -1,4 +1,4 @@
-"""Turns a `Replacement` into an equation that can stand in the place of the old one."""
+"""Traces a `Replacement` into a `jit` equation with the same result types as the old equation."""
 
 import functools
 from collections.abc import Callable, Hashable

@@ -1,4 +1,4 @@
-"""The walk over a jaxpr and those inside it. It knows nothing of what the patterns match."""
+"""The recursive pass that rewrites a jaxpr and its inner jaxprs, whatever the patterns match."""
 
 import functools
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from jaxops._accelerate.splice import Splicer, spliced_op
 from jaxops._core.primitive import ROUTES
 
 _TRANSPARENT = {"custom_vmap_call", "call_hi_primitive", "custom_vjp_call", "run_state"}
-"""Where the walk does not enter these, their jaxprs still show all that they run."""
+"""Primitives whose jaxprs show all the code that they run, even if the walk cannot rewrite it."""
 
 
 def _no_fixed_order(eqn: Equation, answer: Leave) -> ValueError:
@@ -33,27 +33,27 @@ def _no_fixed_order(eqn: Equation, answer: Leave) -> ValueError:
 
 
 def _is_unknown(eqn: Equation) -> bool:
-    """Whether the walk has no rule for this equation's order."""
+    """Whether the walk has no rule that tells if this equation is deterministic."""
     is_ours = eqn.primitive in ROUTES or eqn.primitive is guards.guard_p
     return not (is_repeatable(eqn) or name_of(eqn) in PATTERNS or is_ours or calls.is_call(eqn))
 
 
 def _in_fixed_order(eqn: Equation) -> Equation:
-    """The equation with a fixed order, if it is of a primitive of jaxops that was allowed any."""
+    """Sets ``deterministic=True`` on a jaxops primitive that was bound without it."""
     if eqn.primitive not in ROUTES or eqn.params.get("deterministic", True):
         return eqn
     return eqn.replace(params=eqn.params | {"deterministic": True})
 
 
 class Walk:
-    """Rewrites each distinct jaxpr once.
+    """One rewriting pass over a program. Each distinct jaxpr is rewritten once.
 
     Attributes:
         found: the sites, in the program's order.
     """
 
     def __init__(self, deterministic: bool, explains: bool = False) -> None:
-        """Unless it `explains`, a site that breaks the promise of a fixed order is an error."""
+        """With `deterministic`, a nondeterministic site raises, unless `explains` is set."""
         self.found: list[Finding] = []
         self._deterministic, self._explains, self._splicer = deterministic, explains, Splicer()
         self._has_sites = functools.cache(self._search)
@@ -61,7 +61,7 @@ class Walk:
         self._listed = functools.cache(self._list_unreachable)
 
     def call(self, scope: Scope, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A call of `function`, traced and rewritten. Any leaf, in or out, may be static."""
+        """A call of `function`, traced and rewritten. Arguments and results may be static."""
         function, args, kwargs = traceable(function, args, kwargs)
         # As one call of `jax.jit`, the rewritten equations need not be bound again one by one.
         closed, results = jax.make_jaxpr(jax.jit(function), return_shape=True)(*args, **kwargs)
@@ -85,7 +85,7 @@ class Walk:
     def _rewrite(self, jaxpr: Any, scope: Scope) -> Any:
         if constants := imaginary_constants(jaxpr):
             scope = scope._replace(imaginary=scope.imaginary | constants)
-        if not isinstance(jaxpr, Jaxpr):  # Older JAX has a class of its own for a closed one.
+        if not isinstance(jaxpr, Jaxpr):  # Older JAX has a class of its own for a closed jaxpr.
             inner = self.rewritten(jaxpr.jaxpr, scope)
             return jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
         if not self._has_sites(jaxpr):
@@ -129,7 +129,7 @@ class Walk:
         self.found.append((eqn, answer))
 
     def _visit(self, eqn: Equation, scope: Scope) -> list[Equation]:
-        """What stands for an equation that no pattern replaces."""
+        """The equations to emit for one that no pattern replaces."""
         if not self._needs_visit(eqn):
             return [eqn]
         if eqn.primitive in ROUTES:
@@ -150,9 +150,10 @@ class Walk:
         return [eqn]
 
     def _inspect(self, eqn: Equation, scope: Scope, outer: str, lowers: bool) -> None:
-        """Lists what is in an equation that stays as it is.
+        """Records the sites inside an equation that is not rewritten.
 
-        With `lowers`, unknown primitives are lowered alone. Those in a kernel cannot be.
+        With `lowers`, each unknown primitive is lowered to look for a scatter. That is not possible
+        for the primitives inside a kernel.
         """
         jaxprs = list(calls.jaxprs_in(eqn))
         is_code = calls.is_call(eqn) or (name_of(eqn) in _TRANSPARENT and bool(jaxprs))
@@ -194,7 +195,7 @@ def _refuse_gradient(eqn: Equation, answer: Leave, order: int, reverse: bool) ->
 
 
 def _check_derivative(eqn: Equation, position: int, order: int, reverse: bool) -> None:
-    """Raises if a derivative of an equation that the walk did not enter may vary."""
+    """Raises if a derivative of an equation that the walk did not enter is nondeterministic."""
     try:
         jaxpr = guards.derivative_of(eqn, position, order, reverse)
     except (NotImplementedError, TypeError):

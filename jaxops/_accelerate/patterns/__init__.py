@@ -1,4 +1,7 @@
-"""The patterns. Each is a function of an equation and its `Graph`; see `rewrite.py`."""
+"""The rewrite patterns, by primitive.
+
+A pattern is a function of an equation and its `Graph`. `rewrite.py` describes its result.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -29,10 +32,10 @@ PATTERNS: Mapping[str, Sequence[Pattern]] = {
     "add": [phases.from_sum],
     "sub": [phases.from_sum],
 }
-"""The patterns that may end in each of JAX's primitives, in the order in which they are tried."""
+"""For each of JAX's primitives, the patterns rooted at it, in the order in which they are tried."""
 
 STARTS = PATTERNS.keys() - {"reduce_sum", "dot_general", "add", "add_any", "sub", *_SQUARES} | {
     "sin",
     "abs",
 }
-"""Every site has one of these primitives, so a jaxpr without them need not be read."""
+"""Every match includes one of these primitives, so a jaxpr without them can be skipped."""

@@ -1,7 +1,8 @@
-"""lax's dimension numbers and modes, in the terms of jaxops's primitives.
+"""Translates the dimension numbers and modes of lax's gather and scatter for jaxops's primitives.
 
-Those take a table ``(*batch, *outer, size, *inner)`` and give rows ``(*batch, *outer, *count,
-*inner)``. The dimensions of lax's table that are not read whole are merged into the one of `size`.
+The primitives take a table ``(*batch, *outer, size, *inner)`` and give rows
+``(*batch, *outer, *count, *inner)``. The dimensions of lax's table that are not read whole are
+merged into the `size` axis.
 """
 
 import math
@@ -25,7 +26,7 @@ _MODES = {
 
 
 def is_below(size: Any, limit: Any) -> bool:
-    """Whether a size that may be symbolic is known to be smaller."""
+    """Whether a size that may be symbolic is known to be less than `limit`."""
     return not any(map(export.is_symbolic_dim, (size, limit))) and size < limit
 
 
@@ -46,14 +47,14 @@ class Access(NamedTuple):
         table: the table's shape.
         indices: the shape of the indices, whose last axis has a start for each of `mapped`.
         sizes: the shape of one slice of the table.
-        offsets: the dimensions of the rows that run along a slice.
+        offsets: the dimensions of the rows (lax's result or updates) that run along a slice.
         collapsed: the table's dimensions that the rows lack, other than those of the batch.
         mapped: the table's dimensions that the indices give starts in.
         batch: the table's dimensions that it shares with the indices.
-        index_batch: where those are in the indices.
+        index_batch: the positions of the batch dimensions in the indices.
         mode: "clip", "fill", or "promise", which clips when it reads and drops when it writes.
-        is_sorted: whether the program shows that the indices rise.
-        is_unique: whether it shows that no two updates meet.
+        is_sorted: whether the jaxpr proves that the indices are sorted.
+        is_unique: whether the jaxpr proves that no two updates collide.
         wraps: whether a negative index counts from the end, which in lax it never does.
     """
 
@@ -72,7 +73,7 @@ class Access(NamedTuple):
 
     @classmethod
     def of(cls, eqn: Equation, graph: Graph) -> "Access":
-        """The access of a gather or a scatter, whose numbers have their fields in one order."""
+        """Reads a gather or a scatter. Both order the fields of their dimension numbers alike."""
         (table, indices, *updates), params = (x.aval.shape for x in eqn.invars), eqn.params
         numbers: Any = tuple(map(tuple, params["dimension_numbers"]))
         offsets, collapsed, _, batch, _ = numbers
@@ -84,14 +85,14 @@ class Access(NamedTuple):
         order = order_of(eqn.invars[1], graph) if indices[-1] == 1 and not batch else Order()
         mode = _MODES.get(params["mode"])
         access = cls._make((table, indices, tuple(sizes), *numbers, mode, *order, False))
-        # Distinct starts can still meet, if they are clipped or if their slices overlap.
+        # Distinct starts can still collide, if they are clipped or if their slices overlap.
         is_apart = mode != "clip" and not access.has_windows
         return access._replace(is_unique=order.is_unique and is_apart)
 
     def with_given_indices(self, indices: Atom, graph: Graph) -> tuple["Access", Atom]:
         """The access and the indices from before `jax.numpy` added the size to negative ones.
 
-        A kernel can do that itself, which saves a pass over the indices.
+        A kernel can wrap negative indices itself, which saves a pass over the indices.
         """
         given = before_reshaping(indices, graph)
         if self.has_one_axis and (select := graph.maker(given, "select_n")):
@@ -153,7 +154,7 @@ class Access(NamedTuple):
         )
 
     def obstacle(self, eqn: Equation) -> str | None:
-        """Why jaxops cannot make this access, or None."""
+        """Why jaxops's primitives cannot express this access, or None."""
         avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
         if self.mode is None:
             return f"its mode is {eqn.params['mode'].name.lower()}"
@@ -177,7 +178,7 @@ class Access(NamedTuple):
         return table.reshape([self.table[d] for d in order]).transpose(_inverse(order))
 
     def _row_order(self) -> list[int]:
-        """For each dimension of jaxops's rows, that of lax's."""
+        """For each dimension of jaxops's rows, the corresponding dimension of lax's rows."""
         outer, merged, inner = self._dims()
         kept = [d for d in range(len(self.table)) if d not in self.collapsed + self.batch]
         of_table = dict(zip(kept, self.offsets))
@@ -216,7 +217,11 @@ class Access(NamedTuple):
         return positions, params | dict(zip(("mode", "transposed_mode"), modes))
 
     def _merged_positions(self, starts: Array, merged: list[int], windows: list[int]) -> Array:
-        """A slice that is out of range gets its clipped positions less `size`, unless they clip."""
+        """Flat positions along the merged axis.
+
+        Unless the mode is "clip", a slice that is out of range gets its clipped positions minus
+        `size`.
+        """
         shape = *starts.shape[: starts.ndim - 1 - len(windows)], *(self.sizes[d] for d in windows)
         dtype = position_dtype(self.size)
         positions, inside, clipped = jnp.zeros(shape, dtype), jnp.ones((), bool), {}

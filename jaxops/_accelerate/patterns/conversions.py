@@ -1,4 +1,4 @@
-"""Changes of precision that a jaxops sum makes needless, as it adds in float32 or wider anyway."""
+"""Finds dtype conversions that a rewrite can drop, since jaxops accumulates in float32 or wider."""
 
 from typing import Any
 
@@ -17,9 +17,10 @@ _OPERANDS: dict[Any, Any] = {
     lax.DotAlgorithmPreset.BF16_BF16_F32: jnp.bfloat16,
     lax.DotAlgorithmPreset.F32_F32_F32: np.float32,
 }
-"""The widest operands that each algorithm takes as they are.
+"""The widest operand dtype that each dot algorithm takes without rounding.
 
-One that sums in float64 is not listed, since a fused sum of float32 would lose those digits.
+An algorithm that accumulates in float64 is not listed, since a fused sum of float32 would lose
+those digits.
 """
 
 
@@ -39,7 +40,7 @@ def rounds_product(eqn: Equation) -> bool:
 
 
 def rounds_operands(eqn: Equation, *dtypes: Any) -> bool:
-    """Whether a `dot_general` names an algorithm that may round its operands, or such `dtypes`."""
+    """Whether a `dot_general` names an algorithm that may round its operands or `dtypes`."""
     algorithm = eqn.params.get("precision")
     if not isinstance(algorithm, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return False

@@ -1,4 +1,4 @@
-"""The largest or the smallest gathered row of each segment, and the gradient of that."""
+"""Patterns that fuse a gather with a segment maximum or minimum, and the gradient of that."""
 
 import jax
 import numpy as np
@@ -18,7 +18,8 @@ from jaxops._accelerate.primitives import name_of
 from jaxops._accelerate.rewrite import Replacement, Rewrite
 from jaxops._core.primitive import of_operands
 
-# JAX shares a segment's cotangent among the rows that tie, and the table's own element if it does.
+# Templates for JAX's gradient. It divides a segment's cotangent among the rows that tie for the
+# extreme, and the table's initial element if that ties too.
 _EXTREME = "gather", "extremes", "targets again"
 _TIES = "gather", ("scatter-add", 0, "counted", ("select_n", "is tied", 0, 1)), "targets again"
 _SHARE = "select_n", "base is tied", ("div", 1, _TIES), ("div", 1, ("add", _TIES, 1))
@@ -63,7 +64,7 @@ def _pulled_back(options: tuple, cotangent: Array, *operands: Array) -> Array:
 
 
 def gradient(eqn: Equation, graph: Graph) -> Rewrite | None:
-    """The gradient of `of_rows` in its table, which JAX computes on the rows of the edges."""
+    """The gradient of `of_rows` with respect to its table, which JAX computes edge by edge."""
     names = matched(("scatter-add", 0, "sources", _OF_ROWS), eqn.outvars[0], graph, {})
     is_tied = "eq", ("gather", "table", "sources"), _EXTREME
     names = names and matched(is_tied, names["is tied"], graph, names)

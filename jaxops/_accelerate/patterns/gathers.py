@@ -1,4 +1,7 @@
-"""Gathers. Their gain is mostly in their gradients, which are scatters."""
+"""Patterns for `gather` and `dynamic_slice`.
+
+The gain is mostly in their gradients, which are scatters.
+"""
 
 import math
 
@@ -33,7 +36,11 @@ def _take(options: tuple[Access, Fill, bool, bool], table: Array, indices: Array
 
 
 def _take_in_lax(options: tuple[Access, Fill, bool, bool], table: Array, indices: Array) -> Array:
-    """XLA fuses its own gather at several indices with the code around it, and not a flat one."""
+    """Takes the value from `lax.gather`, and the derivatives from `_take`.
+
+    XLA fuses its own gather over several index dimensions with the code around it, but does not
+    fuse a gather at flattened positions.
+    """
     access, fill, *_ = options
     fields = access.offsets, access.collapsed, access.mapped, access.batch, access.index_batch
     mode = {"promise": "promise_in_bounds"}.get(str(access.mode), access.mode)
@@ -61,7 +68,7 @@ def gather(eqn: Equation, graph: Graph) -> Rewrite | Leave | None:
     alone = (
         is_large and graph.comes_from_memory(eqn.invars[0]) and graph.goes_to_memory(*eqn.outvars)
     )
-    # An outer vmap can make unique indices meet.
+    # An outer vmap can make unique indices collide.
     has_sums = is_inexact and (ordered or not eqn.params["unique_indices"])
     if not (has_sums or is_large):
         return Leave("gather", "it is too small for a kernel, and has no gradient to sum")
@@ -71,7 +78,8 @@ def gather(eqn: Equation, graph: Graph) -> Rewrite | Leave | None:
         )
     reason = "nothing fuses with it, so it may take a kernel" if alone else _GRADIENT
     is_along_axis = access.batch and all(n == 1 for n in access.sizes)
-    # A gradient's scatter stores the flat positions, which XLA would compute again for elements.
+    # A gradient's scatter materialises the flat positions. For a gather of single elements, XLA
+    # would compute them again.
     is_stored = not access.has_one_axis and any(
         name_of(user) == "scatter-add" for user in graph.users(eqn.invars[1])
     )

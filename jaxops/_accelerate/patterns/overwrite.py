@@ -1,6 +1,7 @@
-"""A scatter that overwrites at distinct positions, and drops those at the end of the axis.
+"""A primitive for an overwriting scatter at unique positions. It drops those equal to the size.
 
-It is a primitive so that checkify, which knows only lax's, does not report the dropped updates.
+It is a primitive so that checkify, which knows only lax's primitives, does not report the dropped
+updates.
 """
 
 from typing import Any

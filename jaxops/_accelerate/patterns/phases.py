@@ -1,4 +1,4 @@
-"""Phase factors, which become `polar`, and squared lengths, which become `abs2`."""
+"""Patterns that turn forms of ``exp(1j * t)`` into `polar`, and ``abs(z) ** 2`` into `abs2`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,7 @@ from jaxops._ops.phase.to_polar import abs2
 
 _REASON = "one range reduction then serves sin and cos, at any angle"
 _DEPTH = 12
-"""How many equations back a proof looks. This keeps the walk linear."""
+"""How many equations a proof may follow backwards. This keeps the walk linear."""
 _SAME_VALUES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "pvary", "slice", "copy"}
 _LINEAR = _SAME_VALUES | {"convert_element_type", "neg", "conj", "reduce_sum", "cumsum"}
 _ARITHMETIC = _LINEAR | {"add", "sub", "mul", "div", "complex", "real", "imag"}
@@ -51,7 +51,7 @@ def _parts(atom: Atom, graph: Graph, depth: int, known: dict[Any, Any]) -> froze
 
 
 def _unit(_: None, z: Array) -> Array:
-    return polar(1 + lax.real(z), lax.imag(z))  # The real part is 0, or a NaN that must spread.
+    return polar(1 + lax.real(z), lax.imag(z))  # The real part is 0, or a NaN to propagate.
 
 
 def exponential(eqn: Equation, graph: Graph) -> Rewrite | Leave | None:
@@ -65,7 +65,7 @@ def exponential(eqn: Equation, graph: Graph) -> Rewrite | Leave | None:
 
 
 def _waves(atom: Atom, graph: Graph, name: str, depth: int = 6) -> Iterator[Equation]:
-    """The sines or the cosines that `atom` is made of by a few steps of arithmetic."""
+    """The `sin` or `cos` equations from which `atom` follows by a few arithmetic steps."""
     eqn = graph.maker(atom, name, *_ARITHMETIC)
     if eqn and name_of(eqn) == name:
         if atom.aval.dtype in (np.float32, np.float64) and not eqn.params["accuracy"]:
@@ -76,7 +76,7 @@ def _waves(atom: Atom, graph: Graph, name: str, depth: int = 6) -> Iterator[Equa
 
 
 def _are_equal(a: Atom, b: Atom, graph: Graph, depth: int = 4) -> bool:
-    """Whether two arrays are one, or are computed by the same arithmetic."""
+    """Whether two arrays are the same variable, or are computed by the same arithmetic."""
     if isinstance(a, Literal) and isinstance(b, Literal):
         return a.aval == b.aval and np.asarray(a.val).tobytes() == np.asarray(b.val).tobytes()
     first, second = (graph.maker(x, *_ARITHMETIC) for x in (a, b))
@@ -95,7 +95,7 @@ def from_parts(eqn: Equation, graph: Graph) -> Rewrite | None:
     """``complex(r * cos(t), r * sin(t))``
 
     Each sine and cosine of the angle becomes a part of ``polar(1, t)``, which XLA computes once.
-    That includes those of a gradient.
+    That includes the sines and cosines in a gradient.
     """
     for real, imag in eqn.invars, eqn.invars[::-1]:
         for cos in _waves(real, graph, "cos"):

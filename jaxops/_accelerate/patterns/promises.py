@@ -1,7 +1,7 @@
-"""What a program itself shows about the order of its indices.
+"""Proves from the jaxpr that indices are sorted or unique.
 
-`indices_are_sorted` and `unique_indices` on a lax op do not count. XLA often gives the right result
-when they are false, and jaxops's primitives do not.
+`indices_are_sorted` and `unique_indices` on a lax op are not trusted. XLA often gives the right
+result when they are false, and jaxops's primitives do not.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from jaxops._accelerate.graph import Atom, Graph
 from jaxops._accelerate.primitives import name_of
 
 _DEPTH = 8
-"""How many equations back a proof looks."""
+"""How many equations a proof may follow backwards."""
 
 
 class Order(NamedTuple):
@@ -35,7 +35,7 @@ def _flat_source(atom: Atom, graph: Graph) -> Atom:
 
 
 def _as_range(atom: Atom, graph: Graph, depth: int = _DEPTH) -> range | None:
-    """The values of a list that is an `iota` times a number plus a number, without overflow."""
+    """The values of an index vector that is an affine function of an `iota`, without overflow."""
     eqn = graph.maker(_flat_source(atom, graph), "iota", "add", "mul", "convert_element_type")
     if eqn is None or not depth or not all(map(_is_list, eqn.invars)):
         return None

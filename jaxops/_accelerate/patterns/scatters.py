@@ -1,4 +1,4 @@
-"""Scatters."""
+"""Patterns for a single scatter, and for the ops that hide one: pooling and indexed refs."""
 
 import functools
 import math
@@ -26,17 +26,17 @@ _LATE = "JAX makes it a scatter only when it is lowered"
 
 
 def left_alone(eqn: Equation, graph: Graph, order_matters: bool | None = None) -> Leave | None:
-    """The answer for a scatter that jaxops cannot or need not take, or None.
+    """The `Leave` for a scatter that jaxops cannot or need not replace, or None.
 
-    By default the order matters for inexact numbers. A fixed order does not rest on a promise of
-    unique indices, unless jaxops cannot take the scatter.
+    By default the order of the updates matters for inexact dtypes. With ``deterministic=True``,
+    `unique_indices` is trusted only if jaxops cannot replace the scatter.
     """
     access, name, updates = Access.of(eqn, graph), name_of(eqn), eqn.invars[2].aval
     is_inexact = jnp.issubdtype(updates.dtype, jnp.inexact)
     varies = is_inexact if order_matters is None else order_matters
     if updates.size == 0 or 0 in access.table:
         return Leave(name, "it is empty")
-    # One index for each member of a batch is a label pick, whose gradient jaxops can fuse.
+    # One index for each member of a batch is a label lookup, whose gradient jaxops can fuse.
     is_single = access.count == 1 and (name != "scatter-add" or not access.batch)
     is_promised = eqn.params["unique_indices"]
     if is_single or (is_promised and (access.is_unique or not graph.scope.deterministic)):
@@ -107,7 +107,7 @@ def _extreme_jvp(options: tuple, primals: Any, tangents: Any) -> tuple[Array, Ar
         return access.lax_table(bind(scatter_add_p, terms, positions, dtype=wide, **params))
 
     tied = rows == read_back(access.arranged_table(value), positions, rows, 0, **params)
-    # Only a NaN that some update reached has no gradient.
+    # A NaN in the table keeps its gradient, unless some update went to that element.
     is_kept = (base == value) | (jnp.isnan(base) & (summed(jnp.ones_like(rows)) == 0))
     total = summed(jnp.where(tied, access.arranged_rows(tangents[2]), 0))
     total += jnp.where(is_kept, tangents[0], 0)
@@ -176,18 +176,18 @@ def multiply(eqn: Equation, graph: Graph) -> Leave:
 
 
 def _overlaps(eqn: Equation) -> bool:
-    """Whether over two windows share an element. Two terms have one sum in either order."""
+    """Whether more than two windows share an element. A sum of two terms is the same either way."""
     windows = zip(eqn.params["window_dimensions"], eqn.params["window_strides"])
     return not is_below(math.prod(-(-size // stride) for size, stride in windows), 3)
 
 
 def pooling_gradient(eqn: Equation, graph: Graph) -> Leave | None:
-    """A scatter inside XLA."""
+    """`select_and_scatter_add`, the gradient of a pooling, which is a scatter inside XLA."""
     return _POOLING._replace(varies=True) if _overlaps(eqn) else None
 
 
 def pooling(eqn: Equation, graph: Graph) -> Leave | None:
-    """A gradient that is taken outside `accelerate` would have that scatter."""
+    """A max or min pooling. A gradient taken outside `accelerate` has `select_and_scatter_add`."""
     is_inexact = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)
     matters = graph.scope.deterministic and is_inexact and _overlaps(eqn)
     return _POOLING._replace(gradient_varies=True) if matters else None

@@ -1,7 +1,8 @@
-"""A softmax over segments, as jraph writes it.
+"""Patterns that remove the gradient through the maximum in a segment softmax, as jraph writes it.
 
-It subtracts each segment's maximum, which changes neither its value nor its derivatives. JAX still
-differentiates that maximum, with two more scatters and five gathers, and gets zero up to rounding.
+The softmax subtracts each segment's maximum, which changes neither its value nor its derivatives.
+JAX still differentiates that maximum, with two more scatters and five gathers, and gets zero up to
+rounding.
 """
 
 from typing import Any
@@ -27,7 +28,7 @@ _THROUGH_MAXIMA = "gather", ("scatter-add", 0, "read", ("neg", "gradient")), "wr
 
 
 def _reads_its_own_sum(names: Names) -> bool:
-    """Whether each term that is added to a segment reads that segment."""
+    """Whether each term is divided by the sum of the same segment that it was added to."""
     (write, written), (read, indices) = names["write"], names["read"]
     is_alike = write == read._replace(mode="fill", wraps=write.wraps) and not write.has_windows
     return is_alike and written is indices and read.wraps >= write.wraps
@@ -39,7 +40,7 @@ def _without_gradient(options: tuple, *operands: Array) -> Array:
 
 
 def maximum(eqn: Equation, graph: Graph) -> Rewrite | None:
-    """The maximum of a softmax whose gradient is not yet taken."""
+    """Stops the gradient at the segment maximum of a softmax that is not yet differentiated."""
     steps: list[Any] = [eqn]
     for name in "gather", "sub", "exp":
         if not (user := graph.only_user(steps[-1].outvars[0], name)):
@@ -71,7 +72,7 @@ def _same(_: None, x: Array) -> Array:
 
 
 def gradient(eqn: Equation, graph: Graph) -> Rewrite | None:
-    """The sum of a softmax's gradient and of the part that goes through its maximum."""
+    """In a softmax that is already differentiated, drops the cotangent through the maximum."""
     template = "add_any", "gradient", ("mul", _THROUGH_MAXIMA, ("select_n",))
     names = matched(template, eqn.outvars[0], graph, {})
     names = names and matched(_GRADIENT, names["gradient"], graph, names)

@@ -1,4 +1,4 @@
-"""Takes an array's value from one computation, and its derivatives from another."""
+"""A primitive that takes its value from one computation, and its derivatives from another."""
 
 from typing import Any
 

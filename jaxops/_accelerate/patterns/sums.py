@@ -1,6 +1,7 @@
-"""The sites where a normal form ends: sums into segments, sums over axes and matrix products.
+"""Patterns that fuse gathers into a `scatter-add`, a `reduce_sum` or a `dot_general`.
 
-Each term of the form becomes one call of a primitive, so no array of edges by columns is stored.
+The operand is read in the normal form of `normal_form/`, and each of its terms becomes one call of
+a primitive, such as an SpMM or an SDDMM. So no array of edges by columns is materialised.
 """
 
 import functools
@@ -51,7 +52,10 @@ def _onto(base: Array, total: Array, subtracts: bool) -> Array:
 def _each_dtype(
     eqn: Equation, graph: Graph, is_whole: bool, result: Callable[[Any], Recipe]
 ) -> Any:
-    """The replacements of a sum and of its rounding. Only a whole sum is rounded by its kernel."""
+    """The replacements for a sum, and for the conversion to 16 bits that may follow it.
+
+    The kernel rounds its own result only if `is_whole`, which says that nothing more is added.
+    """
     replacements = []
     for last in with_rounding(eqn, graph):
         dtype = last.outvars[0].aval.dtype
@@ -95,7 +99,7 @@ def into_segments(eqn: Equation, graph: Graph) -> Rewrite | None:
     found = plans(working_dtype(base.aval.dtype))
     if not any(plan.pattern for plan in found):
         return None
-    # A matrix product that is needed anyway is cheaper to scatter than to do again.
+    # A matrix product that is needed anyway is cheaper to scatter than to recompute.
     products = [term for term in form if term.long_axes(rank)]
     forms = graph.shared(Forms)
     splits = [
@@ -115,7 +119,7 @@ def over_axes(eqn: Equation, graph: Graph) -> Rewrite | None:
     if not any(term.has_read and term.long_axes(rank) for term in terms):
         return None
     if aval.sharding.spec.unreduced:
-        return None  # Each device keeps its own part of the sum, which no replacement gives.
+        return None  # Each device keeps a partial sum, which no replacement gives.
     is_dot = name_of(eqn) == "dot_general"
 
     def plan(planner: Planner, term: Term) -> Plan:

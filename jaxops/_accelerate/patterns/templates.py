@@ -1,7 +1,10 @@
-"""Compares the equations that make an array with a template, such as one of JAX's derivatives.
+"""Matches the equations that produce an array against an expression template.
+
+The patterns use templates to recognise gradients as JAX writes them.
 
 In a template, a tuple is a primitive and its first operands, and a list has alternatives. A number
-is an array that is filled with it. A word stands for one array, or for one way to index.
+matches an array that is filled with it. A string is a variable of the template, which binds to one
+array, or to one way of indexing.
 """
 
 from typing import Any
@@ -14,14 +17,14 @@ _COMMUTATIVE = "mul", "add_any"
 
 
 def indexing(eqn: Equation, graph: Graph) -> tuple[Access, Atom]:
-    """What a word stands for in the place of a gather's or a scatter's indices."""
+    """What a template variable binds to in the place of a gather's or a scatter's indices."""
     access, indices = Access.of(eqn, graph).with_given_indices(eqn.invars[1], graph)
     access = access._replace(is_sorted=False, is_unique=False)
     return access, before_reshaping(indices, graph)
 
 
 def matched(template: Any, atom: Any, graph: Graph, names: Names) -> Names | None:
-    """`names`, with what the other words of the template stand for, or None if it does not fit."""
+    """The bindings `names`, extended by those of the template, or None if it does not match."""
     if isinstance(template, str):
         return names | {template: atom} if names.get(template, atom) == atom else None
     if isinstance(template, list):

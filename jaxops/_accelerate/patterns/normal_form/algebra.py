@@ -1,4 +1,4 @@
-"""The products and the sums over axes of arrays that are in normal form."""
+"""Multiplies arrays in normal form, and labels the axes of their reductions and contractions."""
 
 import itertools
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def as_factor(atom: Atom, places: Sequence[int], shape: tuple) -> Form:
 
 
 def without_repeats(term: Term, rank: int, dtype: Any) -> Term:
-    """A sum along an axis that no factor has is a multiple of the term."""
+    """Replaces a sum along an axis that no factor has with a product by the axis's length."""
     axes = without(term.long_axes(rank), axes_of(term.factors))
     if not axes:
         return term
@@ -42,7 +42,11 @@ def _gathered_size(form: Form) -> int:
 
 
 def multiplied(sides: Sequence[Form], wholes: Sequence[Form], rank: int) -> Form:
-    """The side that gathers less is taken whole if it has several terms and the other gathers."""
+    """Distributes the product of two forms over their terms.
+
+    `wholes` has each side as a single factor. The side that gathers less is used in that form if it
+    has several terms, and the other side gathers or has several terms too.
+    """
     sides, sizes = list(sides), list(map(_gathered_size, sides))
     less = int(sizes[0] >= sizes[1])
     if len(sides[less]) > 1 and (sizes[1 - less] or len(sides[1 - less]) > 1):
@@ -65,7 +69,7 @@ def multiplied(sides: Sequence[Form], wholes: Sequence[Form], rank: int) -> Form
 
 
 def axes_of_sum(eqn: Equation) -> tuple[list[list[int]], tuple]:
-    """The axes of each operand of a sum among those of its terms, and the shape of the terms."""
+    """For a sum or a contraction: the term's axis for each operand axis, and the terms' shape."""
     if name_of(eqn) == "reduce_sum":
         summed, batches = [eqn.params["axes"]], [()]
     else:

@@ -1,7 +1,8 @@
-"""Sums and dot products over edges, as the primitives of `gather_reduce` with lax's meanings.
+"""Binds the SpMM and SDDMM primitives of `gather_reduce`, with lax's out-of-range semantics.
 
 Those primitives drop an edge whose index is out of range, where lax clips it or reads a fill value.
-Everything here runs while a replacement is traced.
+An edge is one position in the arrays of indices. A term or a sum is *spoilt* if lax would make it
+NaN. Everything here runs while a replacement is traced.
 """
 
 import math
@@ -37,7 +38,7 @@ from jaxops._ops.indexing.primitives.slices import scatter_add_p
 from jaxops._sums.problem import Operands
 
 _MANY_TERMS = 16
-"""With so many terms in each sum, a pass over the sums costs less than a weight for each term."""
+"""From this many terms per sum, writing NaNs in a pass over the sums is cheaper than by weights."""
 
 
 class Layout(NamedTuple):
@@ -47,8 +48,8 @@ class Layout(NamedTuple):
         kept: the axes before a table's rows that the result has too.
         edges: the axes that list edges. No table has the last.
         heads: the first axes of a row, which the weights or the dot products have.
-        columns: its other axes.
-        shape: the term's.
+        columns: the other axes of a row.
+        shape: the shape of the term.
     """
 
     kept: Axes
@@ -68,7 +69,7 @@ class Layout(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The factor that a primitive reads. One that only repeats has a table of a single row."""
+    """The factor that a primitive gathers. A broadcast factor counts as a table of one row."""
 
     read: Read
     masks: tuple[Labelled, ...]
@@ -94,7 +95,7 @@ def _widened(x: Array, rank: int) -> Array:
 
 
 def _times_nan(x: Array, where: Array) -> Array:
-    """Unlike a selection, a product makes the gradient NaN there too."""
+    """Multiplies by NaN at `where`. Unlike a select, that makes the gradient NaN there too."""
     return x * jnp.where(_widened(where, x.ndim), np.nan, 1).astype(x.dtype)
 
 
@@ -147,7 +148,7 @@ def is_reached(target: Index, masks: Sequence[Labelled], layout: Layout) -> Arra
 
 
 def _spoilt_rows(spoilt: Array, target: Index, layout: Layout) -> Array:
-    """Which segments have a spoilt term. Such terms are rare, so they need no sort."""
+    """Which segments have a term that is NaN in lax. Such terms are rare, so they need no sort."""
     rank = len(layout.leading)
     has_any = spoilt.any(range(rank, spoilt.ndim))
     places = jnp.where(has_any, target.positions.aligned(layout.leading), -1)
@@ -155,7 +156,7 @@ def _spoilt_rows(spoilt: Array, target: Index, layout: Layout) -> Array:
 
 
 class _Edges(NamedTuple):
-    """The sources and the weights of a sum, with the fill value worked into them.
+    """The sources and the weights of a sum, adjusted for the gather's fill value.
 
     Attributes:
         kept: which edges no mask drops, or None for all.
@@ -256,7 +257,7 @@ def over_bags(rows: Rows, factors: Sequence[Factor], layout: Layout) -> Array:
         table=(*bags, 1),
         **_params(layout, rank, source, Index(source.positions, 1)),
     )
-    # The -1 of a mask must drop its edge, so the positions that lax clips are added apart.
+    # The -1 of a mask must drop its edge, so the positions that lax clips are added separately.
     for is_stray, end in ((positions < 0, 0), (positions >= source.size, -1)) if has_strays else ():
         is_stray = _widened(is_stray & kept, table.ndim)
         scale = jnp.where(is_stray, 1 if weights is None else _widened(weights, table.ndim), 0)
@@ -274,7 +275,8 @@ def dot_products(sides: tuple[Rows, Rows], layout: Layout) -> Array:
     kept: list[Any] = [all_of(side.masks, edges) for side in sides]
     fills = [side.read.fill for side in sides]
     outside = [_outside(at, side.read.at.size) for at, side in zip(given, sides)]
-    # An edge that reads NaN is kept and then spoilt, so that the other table's gradient is NaN too.
+    # An edge that reads NaN is kept and then multiplied by NaN, so that the other table's gradient
+    # is NaN too.
     reads_nan = [bool(fill and fill.value != 0) for fill in fills]
     ends = [
         side.read.at._replace(mode="promise") if is_nan else side.read.at

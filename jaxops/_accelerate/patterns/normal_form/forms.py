@@ -1,7 +1,8 @@
-"""Brings each array of a jaxpr to the normal form of `terms.py`.
+"""Computes the normal form of `terms.py` for each array of a jaxpr.
 
-There is a step for each primitive that a term can be read through. Where there is none, or where
-the terms would save nothing, the array is a single factor.
+A *step* is the rule for one primitive, which derives the form of its result from those of its
+operands. An array is a single factor if its primitive has no step, or if its terms would save
+nothing.
 """
 
 import functools
@@ -55,7 +56,7 @@ def has_form(atom: Atom) -> bool:
 
 
 def _saves(term: Term, rank: int) -> bool:
-    """Whether the term can be used without an array of its own size."""
+    """Whether the term can be used without materialising an array of its own size."""
     axes = set(without(term.long_axes(), term.long_axes(rank)))
     return not any(f.read is None and set(f.axes) == axes for f in term.factors)
 
@@ -79,7 +80,7 @@ def _is_matrix_product(term: Term, rank: int) -> bool:
 
 
 def only_factor(form: Form, shape: tuple) -> Factor | None:
-    """The factor that an array of this shape is, perhaps repeated."""
+    """The single factor that makes up an array of this shape, perhaps broadcast, or None."""
     [term, *others] = form
     is_plain = not (others or term.is_negated or term.factors[1:] or term.factors[0].masks)
     return term.factors[0] if is_plain and term.shape == shape else None
@@ -118,7 +119,7 @@ class Forms:
         return [term._replace(steps=term.steps + 1) for term in form]
 
     def _placed(self, atom: Atom, places: Sequence[int], shape: tuple, sums: bool = True) -> Form:
-        """An operand in a result of this shape. Without `sums`, no term has a summed axis."""
+        """An operand's form in the result's axes. Without `sums`, no term has a summed axis."""
         form, own = self[atom], atom.aval.shape
         if not sums and any(len(term.shape) > len(own) for term in form):
             form = [Term.of(atom)]
@@ -126,7 +127,7 @@ class Forms:
         return [term.moved(long, shape) for term in form]
 
     def _repeated(self, atom: Atom, places: Sequence[int], shape: tuple) -> Form:
-        """An operand that may be smaller than the result. It is then computed at its own size."""
+        """An operand that may be broadcast. It is then computed at its own size, as one factor."""
         if atom.aval.size == math.prod(shape) or only_factor(self[atom], atom.aval.shape):
             return self._placed(atom, places, shape)
         return as_factor(atom, places, shape)
@@ -160,7 +161,8 @@ class Forms:
         if old in FLOATS and new in FLOATS and holds(new, old):
             yield self[x]
         elif factor := only_factor(self[x], x.aval.shape):
-            # A table is converted only if it is the smaller. Its gradient could overflow float16.
+            # The conversion moves to the table only if the table is no larger than the gathered
+            # rows. It never moves for float16, in which the table's gradient could overflow.
             [term], read = self[x], factor.read
             is_cheap = read and read.at.size <= term.size(read.edges)
             is_safe = new == jnp.bfloat16 or (new in INEXACT and new.kind == "c")
@@ -183,7 +185,7 @@ class Forms:
             yield terms
 
     def _sides(self, eqn: Equation) -> list[Form]:
-        """The operands of an elementwise product. One that cannot be split up is a factor."""
+        """The operands of an elementwise product. One that cannot be split is one factor."""
         aval, sides = eqn.outvars[0].aval, []
         for x, other in eqn.invars, eqn.invars[::-1]:
             form = self._operand(x, eqn)
@@ -312,7 +314,7 @@ class Forms:
 
 
 def can_regroup(eqn: Equation) -> bool:
-    """Whether the operands of a sum may be in float32 or wider, which a named algorithm rounds."""
+    """Whether a sum may be reassociated: its dot algorithm must not round the working dtype."""
     return not rounds_operands(eqn, working_dtype(eqn.outvars[0].aval.dtype))
 
 

@@ -1,4 +1,4 @@
-"""The gathers and scatters of a program, as the `Read` and the `Index` of a term."""
+"""Converts lax's gather and scatter equations to the `Read` and the `Index` of a term."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from jaxops._math.indexing import position_dtype, to_positions
 
 
 def _is_doubled(access: Access) -> bool:
-    """Whether the table gets a second copy, for the indices that break their promise.
+    """Whether the table gets a second copy, for indices that violate "promise_in_bounds".
 
     The primitives clip a position as a whole, where lax clips each of several indices.
     """
@@ -25,7 +25,7 @@ def _is_doubled(access: Access) -> bool:
 
 
 def _positions(access: Access, indices: Array) -> Array:
-    """Those out of range stay so, unless the mode clips them."""
+    """The flat positions. One that is out of range stays so, unless the mode clips it."""
     positions, size = access.positions(indices, reads=True)[0], access.size
     if _is_doubled(access):
         return jnp.where(positions < 0, positions + 2 * size, positions)
@@ -39,7 +39,7 @@ def _positions(access: Access, indices: Array) -> Array:
 
 
 def index_of(eqn: Equation, graph: Graph) -> Index | None:
-    """That of a gather or a scatter, with the axes of lax's rows. None if it cannot be fused."""
+    """The `Index` of a gather or a scatter, in the axes of lax's rows. None if it cannot fuse."""
     access, indices = Access.of(eqn, graph).with_given_indices(eqn.invars[1], graph)
     if access.has_windows or access.obstacle(eqn) or access.count == 1 or 0 in access.table:
         return None
@@ -67,7 +67,7 @@ def lax_table(access: Access, table: Array) -> Array:
 
 
 def read_of(eqn: Equation, graph: Graph) -> Read | None:
-    """That of a gather of inexact numbers, or None if it cannot be fused."""
+    """The `Read` of a gather of inexact numbers, or None if it cannot be fused."""
     at, fill, access = index_of(eqn, graph), fill_of(eqn), Access.of(eqn, graph)
     if at is None or (at.mode == "fill" and not (fill.value == 0 or np.isnan(fill.value))):
         return None

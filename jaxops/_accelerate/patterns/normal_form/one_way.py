@@ -1,7 +1,8 @@
-"""A linear map that is the identity in one direction, and zero in the other.
+"""A primitive that is the identity with a zero transpose, or zero with the identity as transpose.
 
-An index that breaks its promise to be in bounds is clipped where lax reads, and dropped where it
-writes. So a row that such an index reads passes on tangents, and gets no cotangent.
+It reproduces lax's mode "promise_in_bounds". An index that breaks its promise to be in bounds is
+clipped where lax reads, and dropped where it writes. So a row that such an index reads passes on
+tangents, and gets no cotangent.
 """
 
 from typing import Any

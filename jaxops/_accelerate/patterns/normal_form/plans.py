@@ -1,4 +1,8 @@
-"""Chooses the primitive for one term of a sum, and lays the term's axes out for it."""
+"""Chooses the primitive that computes one term of a sum, and assigns the term's axes to it.
+
+Rows times weights become an SpMM, and dot products of two sets of rows an SDDMM. A matrix product
+moves from the edges to the nodes where that is cheaper.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -32,7 +36,7 @@ _ONE = Labelled(later(jnp.ones, (), np.float32), ())
 
 
 class Plan(NamedTuple):
-    """The value of a term, without its sign.
+    """How to compute one term. `value` leaves out the term's sign.
 
     Attributes:
         pattern: what is fused, or None if the term is computed as the program has it.
@@ -52,7 +56,7 @@ def _rows_beside(factor: Factor, others: Sequence[Factor], term: Term) -> edges.
     """The rows of a factor that `others` multiply.
 
     A row of zeros times infinity is NaN, so its edge cannot be dropped. If the table is small, a
-    copy that has such a row costs less than a search for those edges.
+    copy with an extra row of zeros costs less than a search for those edges.
     """
     read, dropping = (
         factor.read,
@@ -84,7 +88,7 @@ def _with_last_outside(axes: Axes, *tables: Labelled) -> Axes | None:
 
 
 class Planner(NamedTuple):
-    """`dtype` is that of the sums. A plan whose sum is only a step uses float32 or wider."""
+    """Makes the `Plan` of a term, for sums of `dtype`. Intermediate sums use float32 or wider."""
 
     graph: Graph
     dtype: Any
@@ -100,7 +104,7 @@ class Planner(NamedTuple):
     def _weighted(
         self, term: Term, listed: Axes, batch: Axes
     ) -> Iterator[tuple[Factor, tuple[Factor, ...], edges.Layout]]:
-        """Each way to read the term as rows times weights, from the widest rows on."""
+        """Each way to split the term into rows times weights, with the widest rows first."""
         for factor in sorted(
             term.factors, key=lambda f: (-term.size(without(f.axes, listed)), not f.read)
         ):
@@ -123,13 +127,14 @@ class Planner(NamedTuple):
                 and not products.pays(term.size(listed), factor.read.at.size, 1, 1)
             ):
                 continue
-            # XLA computes weights of the size of the rows, and can then take the rows in too.
+            # XLA computes weights of the size of the rows, and can then fuse the rows into that
+            # loop too.
             large = [f for f in weights if own and set(f.axes) >= {*own, *listed}]
             if len(large) < 2 if factor.read else own and not large:
                 yield factor, stored(weights), layout
 
     def _on_edges(self, term: Term, target: Index, listed: Axes) -> Plan:
-        """The sums into segments of a term that has no sum of its own."""
+        """The sums into segments of a term that has no summed axis."""
         batch = without(target.positions.axes, listed)
         for factor, weights, layout in self._weighted(term, listed, batch):
             rows = _rows_beside(factor, weights, term)
@@ -146,7 +151,7 @@ class Planner(NamedTuple):
         return Labelled(value, batch + nodes_of(target) + layout.columns)
 
     def into_segments(self, term: Term, rank: int, target: Index, listed: Axes) -> Plan:
-        """A scatter-add over the axes `listed`, of a term that sums over those from `rank` on.
+        """A scatter-add over the axes `listed`, of a term whose axes from `rank` on are summed.
 
         Factors that are the same for every edge are applied to the sums, as in ``scatter(g) @ w``.
         """
@@ -173,7 +178,7 @@ class Planner(NamedTuple):
         are_by_edge = all(set(mask.axes) <= set(target.positions.axes) for mask in masks)
         if not (matrices and is_paid and are_by_edge and set(summed) <= set(axes_of(matrices))):
             return Plan(self._scattered(term, summed, target, listed), None)
-        # lax drops an edge that breaks its promise, but not from the gradient of the matrix.
+        # lax drops an edge that violates "promise_in_bounds", but not from the matrix's gradient.
         given, is_promised = target, target.mode == "promise"
         target = products.with_extra_rows(target) if is_promised else target
         sums = self._working._on_edges(part, target, listed)
@@ -236,7 +241,7 @@ class Planner(NamedTuple):
         return not hasattr(array, "aval") or self.graph.is_stored(array)
 
     def dot_products(self, term: Term, rank: int) -> Plan | None:
-        """``(x[s] * y[r]).sum(axes of a row)``, where one of the two may only be repeated."""
+        """``(x[s] * y[r]).sum(axes of a row)``, where one of the two may be a broadcast."""
         inside = [f for f in term.factors if set(f.axes) >= set(term.long_axes(rank)[-1:])]
         pair = sorted(inside, key=lambda f: -len(set(f.axes) & set(term.long_axes(rank))))[:2]
         others = _others(term.factors, *pair)

@@ -1,4 +1,4 @@
-"""Moves the product of gathered rows with a matrix from the edges to the nodes."""
+"""Moves a matrix product before a gather, so that it is computed per node and not per edge."""
 
 from typing import Any
 
@@ -78,13 +78,13 @@ def _extended(table: Labelled, fill: Fill | None, at: Index, order: Axes) -> Arr
 
 
 def with_zero_row(read: Read, masks: tuple[Labelled, ...]) -> Read:
-    """The same rows, masked, from a table that has the fill value and zeros as further rows."""
+    """The same masked gather, from a table with extra rows for the fill value and for zeros."""
     order, at = union(read.table.axes, [NODES]), with_extra_rows(read.at, masks)
     return Read(Labelled(later(_extended, read.table, read.fill, at, order), order), at)
 
 
 def with_every_row(factor: Factor, term: Term, deterministic: bool) -> tuple[Factor, Index]:
-    """A table with a row for all that the factor's edges read, and their positions in it.
+    """A table that has every row that the factor's edges read, and the edges' positions in it.
 
     Rows that no edge reads count as zero, so that a NaN in them reaches no gradient.
     """
@@ -115,7 +115,7 @@ def _gathered(table: Labelled, at: Index, batch: Axes, row: Axes, deterministic:
 
 
 def can_move(factor: Factor) -> bool:
-    """Whether `with_every_row` takes the factor."""
+    """Whether `with_every_row` accepts the factor."""
     read = factor.read
     return read is not None and all(
         set(mask.axes) <= set(read.at.positions.axes) for mask in factor.masks

@@ -1,4 +1,4 @@
-"""Computations on the variables of a jaxpr, which run only once a replacement is traced."""
+"""Deferred computations on the variables of a jaxpr, which run when a replacement is traced."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from jaxops._accelerate.rewrite import Replacement
 
 
 class Recipe(NamedTuple):
-    """A call. Its arguments may hold variables and other recipes, in tuples at any depth."""
+    """A deferred call. Its arguments may hold variables and other recipes, in nested tuples."""
 
     function: Callable[..., Any]
     args: tuple
@@ -22,7 +22,10 @@ class _Operand(NamedTuple):
 
 
 def later(function: Callable[..., Any], *args: Any) -> Recipe:
-    """The other arguments must be hashable, so that equal sites can share a trace."""
+    """Makes a `Recipe`.
+
+    The arguments that are not variables must be hashable, so that equal sites can share a trace.
+    """
     return Recipe(function, args)
 
 
@@ -46,7 +49,7 @@ def _run(recipe: Recipe, *operands: Any) -> Any:
 
 
 def replacement(eqn: Equation, recipe: Recipe) -> Replacement:
-    """Its operands are the variables that the recipe holds."""
+    """The `Replacement` that runs a recipe. Its operands are the variables in the recipe."""
     operands: dict[int, tuple[_Operand, Atom]] = {}
 
     def numbered(value: Any) -> Any:

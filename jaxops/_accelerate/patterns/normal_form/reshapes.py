@@ -11,7 +11,7 @@ from jaxops._accelerate.patterns.normal_form.terms import Axes, Labelled, Term, 
 
 
 def _groups(old: tuple, new: tuple) -> Iterator[tuple[Axes, Axes]]:
-    """The smallest runs of axes that a reshape turns into one another."""
+    """The smallest groups of consecutive axes that a reshape maps onto one another."""
     before, after = ([d for d, n in enumerate(shape) if n != 1] for shape in (old, new))
     while before:
         a, b = [before.pop(0)], [after.pop(0)]
@@ -26,7 +26,7 @@ def _regrouped(x: Labelled, order: Axes, place: int, count: int, sizes: tuple) -
 
 
 def reshaped(term: Term, old: tuple, new: tuple) -> Term | None:
-    """None if a factor varies along only some of the axes that are merged."""
+    """The reshaped term, or None if a factor varies along only some of the merged axes."""
     places: list[int | None] = [None] * len(old)
     changes = []
     for a, b in _groups(old, new):

@@ -24,18 +24,18 @@ NODES = -1
 
 
 class Labelled(NamedTuple):
-    """An array, and the term's axis for each of its own that is longer than 1."""
+    """An array with einsum-like labels: the term's axis for each of its axes longer than 1."""
 
     array: Any
     axes: Axes
 
     @classmethod
     def of(cls, array: Any, axes: Iterable[int], shape: Sequence[int]) -> "Labelled":
-        """From an axis for each of `shape`."""
+        """Takes a label for each axis of `shape`, and drops those of the axes of length 1."""
         return cls(array, tuple(d for d, n in zip(axes, shape, strict=True) if n != 1))
 
     def aligned(self, order: Sequence[int]) -> Array:
-        """The array with these axes, which are 1 long where it does not vary."""
+        """The array transposed to `order`, with length 1 along the axes that it lacks."""
         sizes = dict(zip(self.axes, (n for n in self.array.shape if n != 1), strict=True))
         moves = [self.axes.index(d) for d in order if d in sizes]
         x = self.array
@@ -58,7 +58,7 @@ class Index(NamedTuple):
 
 
 class Read(NamedTuple):
-    """A gather. Its `fill` is 0 or NaN, and counts only in the mode "fill"."""
+    """A gather. Its `fill` is 0 or NaN, and applies only in the mode "fill"."""
 
     table: Labelled
     at: Index
@@ -66,7 +66,7 @@ class Read(NamedTuple):
 
     @property
     def edges(self) -> Axes:
-        """The axes that list the edges of one table, which leaves out those of a batch."""
+        """The axes of the indices that enumerate edges, which excludes the batch axes."""
         return tuple(d for d in self.at.positions.axes if d not in self.table.axes)
 
     @property
@@ -84,7 +84,7 @@ class Factor(NamedTuple):
 
     Attributes:
         read: the gather that gives the same array, if one does.
-        masks: where one is false, the product of all the factors that have that mask is zero.
+        masks: where a mask is false, the product of all the factors that have that mask is zero.
         divides: whether it is a divisor.
     """
 
@@ -101,7 +101,7 @@ class Factor(NamedTuple):
         """The factor with a change to the axes of each of its arrays."""
         read = self.read
         if read:
-            # A list that gets several axes may be transposed before they are merged again.
+            # An index vector that gets several axes may be transposed before they are merged again.
             positions = change(read.at.positions)
             is_sorted = read.at.is_sorted and len(positions.axes) == 1
             at = read.at._replace(positions=positions, is_sorted=is_sorted)
@@ -116,9 +116,9 @@ class Term(NamedTuple):
     Attributes:
         start: where the block starts along each axis.
         shape: its extent.
-        precision: that of the sum over the axes that the array lacks.
+        precision: the precision of the sum over the axes that the array lacks.
         origins: the gathers, matrix products and splits that the term was read through.
-        steps: through how many equations it was read.
+        steps: how many equations the term was read through.
     """
 
     factors: tuple[Factor, ...]
@@ -131,7 +131,7 @@ class Term(NamedTuple):
 
     @classmethod
     def of(cls, atom: Atom) -> "Term":
-        """An array as it is."""
+        """The term whose only factor is this array."""
         shape = atom.aval.shape
         return cls((Factor(Labelled.of(atom, range(len(shape)), shape)),), (0,) * len(shape), shape)
 
@@ -148,7 +148,7 @@ class Term(NamedTuple):
 
     @property
     def shared_masks(self) -> tuple[Labelled, ...]:
-        """Those that every factor has."""
+        """The masks that every factor has."""
         first, *others = self.factors
         return tuple(m for m in first.masks if all(m in factor.masks for factor in others))
 
@@ -156,10 +156,10 @@ class Term(NamedTuple):
         return self._replace(factors=tuple(f.mapped(change) for f in self.factors), **fields)
 
     def moved(self, places: Sequence[int | None], shape: Sequence[int]) -> "Term":
-        """The term in an array of this shape, which has each of the term's axes at its place.
+        """The term in an array of this shape, where its axis ``d`` becomes the axis ``places[d]``.
 
-        An axis of length 1 may have no place, and the term then repeats along those left over.
-        Summed axes need none either.
+        An axis of length 1 may have None as its place, and the term is broadcast along the axes
+        that are left over. Summed axes need no entry.
         """
         places = [*places, *range(len(shape), len(shape) + len(self.shape) - len(places))]
         rank = max([len(shape), *(d + 1 for d in places if d is not None)])
@@ -228,7 +228,7 @@ def without(axes: Iterable[int], *groups: Iterable[int]) -> Axes:
 
 
 def axes_of(factors: Iterable[Factor]) -> Axes:
-    """The axes along which a product varies, in rising order."""
+    """The axes along which a product varies, in ascending order."""
     return tuple(sorted({d for f in factors for x in (f.value, *f.masks) for d in x.axes}))
 
 

@@ -1,4 +1,4 @@
-"""A scatter, as the normal form of its updates and the index of their targets."""
+"""Describes a scatter by the normal form of its updates and the `Index` of their targets."""
 
 import math
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ class Scatter(NamedTuple):
             return None
         batch, outer, listed, inner = Access.of(eqn, graph).axes
         count = math.prod(updates.aval.shape[d] for d in listed)
-        # Axes that are merged just for the scatter, as heads often are, can stay apart.
+        # Axes that are merged just for the scatter, as heads often are, can stay separate.
         source = before_reshaping(updates, graph)
         sizes = list(np.cumprod(source.aval.shape))
         is_in_order = listed + inner == tuple(range(updates.aval.ndim))

@@ -1,4 +1,4 @@
-"""Computes terms with lax's own ops, and adds them up to the array that they describe."""
+"""Evaluates terms in plain lax ops, and assembles them into the array that they describe."""
 
 import functools
 import operator
@@ -89,7 +89,7 @@ class Block(NamedTuple):
 
     @classmethod
     def of(cls, term: Term, value: Labelled, size: int = 1) -> "Block":
-        """The last entries are those of the axis `NODES`, which has this size."""
+        """`start` and `shape` get a last entry for the axis `NODES`, which has this size."""
         return cls(value, (*term.start, 0), (*term.shape, size), term.is_negated)
 
 
