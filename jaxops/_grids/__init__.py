@@ -1,5 +1,6 @@
-"""How grids are read and spread to, on each target, and the non-uniform FFTs that build on that.
+"""Interpolation from grids and spreading onto them, and the non-uniform FFTs built on those.
 
-Arrays are flat here. A grid is ``(batch, *shape, channels)``, each part of the points is
-``(batch, count, rank)``, and their values are ``(batch, count, channels)``.
+Batch axes are flattened here. A grid is ``(batch, *shape, channels)``. The points are given as
+*parts* that sum to their coordinates, each ``(batch, count, rank)``, and their values are
+``(batch, count, channels)``.
 """

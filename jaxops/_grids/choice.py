@@ -1,4 +1,7 @@
-"""Chooses how a grid is read or spread to. Every threshold is here."""
+"""The heuristics that choose the method and its parameters for interpolation and spreading.
+
+Every threshold of that choice is here.
+"""
 
 import functools
 import itertools
@@ -41,14 +44,17 @@ def _taps(problem: Problem) -> int:
 # On a CPU.
 
 _PATCH_BYTES = {1: 2**15, 2: 2**16, 3: cpu_spread.STACK_BYTES}
-"""For each rank, the size of a patch. In a small cube the margin would outweigh the tile."""
+"""For each rank, the size of a patch, which is a tile with its margin (halo).
+
+In a small cube the margin would outweigh the tile.
+"""
 _TASK_TERMS = 2**17
-"""About how many multiply-adds make a task worth its start."""
+"""About how many multiply-adds repay the cost of starting a task."""
 _CPU_CACHED_BYTES = 2**21
 
 
 def _cpu_channels(problem: Problem) -> int:
-    """The real numbers of a cell in one patch. Those of a row of taps should fit the registers."""
+    """How many real channels one patch holds. A row of taps with them should fit the registers."""
     lattice, step = problem.lattice, problem.width // problem.channels
     least_cells = (3 * lattice.taps) ** lattice.rank
     most = (
@@ -67,8 +73,9 @@ def _cpu_tiles(problem: Problem) -> CpuTiles:
     wanted = min(problem.count * _cost_on_cpu(problem) // _TASK_TERMS, 32 * 2**lattice.rank)
     whole = math.prod(reach + margin for reach in reaches)
     if whole * cell_bytes < cpu_spread.STACK_BYTES and (wanted < 4 or problem.count >= 16 * whole):
-        return CpuTiles(tuple(counts))  # Its pieces are enough for the threads, and need no sort.
-    # A lone point costs a whole patch, and finding an empty tile as much as 100 cells of one.
+        # One tile needs no sort, and its subproblems give the threads enough tasks.
+        return CpuTiles(tuple(counts))
+    # An isolated point costs a whole patch, and an empty tile as much as 100 cells of a patch.
     if whole > 400 * problem.count:
         wanted = max(wanted, problem.batch * math.isqrt(problem.count * whole // 100))
     while True:
@@ -86,7 +93,7 @@ def _cpu_tiles(problem: Problem) -> CpuTiles:
 
 
 def _cost_on_cpu(problem: Problem) -> int:
-    """Finding a point takes about as long as 32 multiply-adds."""
+    """A point's cost in multiply-adds. Locating the point takes about as long as 32 of them."""
     return 32 + _taps(problem) * problem.width
 
 
@@ -100,7 +107,8 @@ def _cpu_reading(problem: Problem) -> cpu_interpolate.Reading:
 
 def _cpu_spreading(problem: Problem) -> cpu_spread.Spreading:
     method = cpu_spread.Spreading(_cpu_tiles(problem), _cpu_channels(problem), 0)
-    # Up to 256 patches of pieces take memory, and each should take little of its piece's time.
+    # `piece` is the number of points in a subproblem. Up to 256 subproblems store a patch each, and
+    # handling that patch should take little of a subproblem's time.
     cells, groups = math.prod(method.sides(problem.lattice)), problem.width // method.channels
     piece = max(8 * cells // _taps(problem), problem.points * groups // 256, 512)
     piece = (
@@ -115,10 +123,13 @@ def _cpu_spreading(problem: Problem) -> cpu_spread.Spreading:
 # On a GPU.
 
 _MOST_ATOMICS = 9
-"""With 16 taps, the gradient of a warp took a third longer by atomics than in a fixed order."""
+"""The most taps per point that are spread by atomics.
+
+With 16 taps, the gradient of an image warp took a third longer by atomics than in a fixed order.
+"""
 _GPU_CACHED_BYTES = 2**24
 _SUM_BYTES = 128
-"""The most registers that a thread's sums take."""
+"""The most bytes of registers for a thread's accumulators."""
 
 _LAYOUTS: dict[int, list[tuple]] = {
     1: [((32,), (1,))],
@@ -142,7 +153,7 @@ def _gpu_reading(problem: Problem) -> gpu_interpolate.Reading:
     # points on a plane, neighbouring threads read neighbouring cells anyway.
     is_shared = lattice.taps > 4 and width <= 4 and lattice.rank > 1 + is_sorted
     lanes = 2 ** (lattice.taps - 1).bit_length() if is_shared else 1
-    # With the bins of the adjoint, the two share one sort.
+    # Interpolation uses the bins of its adjoint, spreading, so that the two share one sort.
     bins = _gpu_spreading(problem).bins if is_sorted else None
     return gpu_interpolate.Reading(channels, lanes, bins)
 
@@ -150,7 +161,8 @@ def _gpu_reading(problem: Problem) -> gpu_interpolate.Reading:
 def _picoseconds(problem: Problem, tiles: GpuTiles, sums: int, groups: int) -> float:
     """The time of spreading on an H200, for each point, as fitted to a dozen timings.
 
-    Each warp looks at its candidates, and adds those that reach its tile to a thread's `sums`.
+    Each warp tests its candidates, which are the points in nearby bins, and adds those that reach
+    its tile. A thread has `sums` accumulators.
     """
     lattice, bins = problem.lattice, tiles.bins
     margin, count = lattice.taps - 1, problem.batch * math.prod(bins.counts(lattice))

@@ -1,4 +1,4 @@
-"""Chooses the fine grid of a non-uniform FFT, and its kernel."""
+"""Chooses the oversampled (fine) grid of a non-uniform FFT, and its spreading kernel."""
 
 import itertools
 import math
@@ -15,8 +15,10 @@ LEAST_EPS = {np.dtype(np.complex64): 1e-6, np.dtype(np.complex128): 1e-14}
 
 _OVERSAMPLINGS = (2.0, 1.75, 1.6, 1.5, 1.4, 1.25)
 _FEW_MODES = 64
-"""The error at the highest modes is several times the average. So a short axis, where those weigh
-much, gets a fine grid of four times its length, up to this."""
+"""A short axis gets a fine grid of four times its length, up to this length.
+
+The error at the highest modes is several times the average, and on a short axis they weigh much.
+"""
 _FEW_TERMS = 1024
 """With fewer points or modes the error varies much from one source to the next."""
 
@@ -30,7 +32,7 @@ def fine_size(size: int, oversampling: float = 2) -> int:
 
 
 def _cost(target: Target, count: int, taps: int, fine: tuple[int, ...]) -> float:
-    """About the time of a transform, in that of one row of a point's taps."""
+    """The estimated time of a transform, in units of the time for one row of a point's taps."""
     cell = 3.5 if target.platform in ("cuda", "rocm") else 5
     return count * taps ** (len(fine) - 1) * max(taps / 8, 1) + cell * math.prod(fine)
 
@@ -39,7 +41,8 @@ def choose(target: Target, modes: Modes, count: int, dtype: np.dtype) -> Transfo
     """The quickest transform for `count` points. A coarser fine grid needs a wider kernel.
 
     The errors of the axes are independent. Of the promised ``2 * eps``, aliasing may take `eps` and
-    rounding half of that. The rest is for chance, which counts most where the points are clustered.
+    rounding half of that. The rest is a margin for random variation, which is largest where the
+    points are clustered.
     """
     shape, eps = modes.shape, min(modes.eps, 0.03)
     is_large = not export.is_symbolic_dim(count) and min(count, math.prod(shape)) >= _FEW_TERMS

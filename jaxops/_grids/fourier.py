@@ -1,4 +1,6 @@
-"""Non-uniform FFTs: an FFT on a fine grid, which is read at the points or spread to from them.
+"""Non-uniform FFTs of types 1 and 2, by an FFT on an oversampled (fine) grid.
+
+Type 1 spreads, transforms and deconvolves. Type 2 deconvolves, transforms and interpolates.
 
 The modes are ``(batch, channels, *shape)``, and the values ``(batch, channels, count)``.
 """
@@ -41,7 +43,7 @@ class Transform:
         return Lattice(self.fine, self.window.stencil, "wrap")
 
     def _corrected(self, modes: Array) -> Array:
-        """The modes over the kernel's Fourier transform."""
+        """Deconvolution: the modes divided by the kernel's Fourier transform."""
         real, rank = np.finfo(modes.dtype).dtype, len(self.fine)
         factor: Any = 1
         for axis, length in enumerate(self.fine):
@@ -60,7 +62,7 @@ class Transform:
     def of_points(
         self, target: Target, route: str, deterministic: bool, values: Array, parts: Sequence[Array]
     ) -> Array:
-        """Type 1."""
+        """The type 1 transform, from values at the points to modes."""
         (batch, channels, count), lattice, dtype = values.shape, self.lattice, values.dtype
         problem = Problem(lattice, batch, count, channels, dtype, deterministic)
         method, orders = choice.spreading(problem, route), [(0,) * lattice.rank]
@@ -69,7 +71,7 @@ class Transform:
         return self._corrected(self.modes.of_grid(jnp.moveaxis(grid, -1, 1), self.is_pruned))
 
     def of_modes(self, target: Target, route: str, modes: Array, parts: Sequence[Array]) -> Array:
-        """Type 2."""
+        """The type 2 transform, from modes to values at the points."""
         (batch, channels, *_), lattice, dtype = modes.shape, self.lattice, modes.dtype
         problem = Problem(lattice, batch, parts[0].shape[1], channels, dtype)
         method, orders = choice.reading(problem, route), [(0,) * lattice.rank]

@@ -18,7 +18,7 @@ from jaxops._sums.choice import choose
 from jaxops._sums.problem import Operands, Problem
 
 _UNROLLED = 8
-"""The reads of this many taps are written out, so that they fuse."""
+"""Up to this many taps, the loop of gathers is unrolled, so that they fuse."""
 
 
 def _loop(count: Any, step: Callable[[Any, Any], Any], carry: Any) -> Any:
@@ -33,7 +33,7 @@ def _locate(target: Target, lattice: Lattice, parts: Sequence[Array], dtype: Any
 def _tap(
     lattice: Lattice, places: Sequence[Place], orders: Sequence[Order], number: Any
 ) -> tuple[Array, Any, list[Array]]:
-    """One tap of each point: the number of its cell, whether it counts, and its weights."""
+    """One tap of each point: its flat cell index, whether it is in bounds, and its weights."""
     cell, counts, factors = jnp.int32(0), jnp.bool_(True), []
     for axis, (last, fraction) in enumerate(places):
         tap = number // lattice.taps ** (lattice.rank - 1 - axis) % lattice.taps
@@ -52,7 +52,7 @@ def _scaled(weight: Array, x: Array) -> Array:
 
 
 def _over_taps(lattice: Lattice, unrolled: int, add: Callable[[Any, Any], Any], zeros: Any) -> Any:
-    """Runs ``sums = add(tap, sums)`` for every tap. Each plane of a large cube is summed apart."""
+    """Runs ``sums = add(tap, sums)`` for every tap. A large 3-D stencil is summed by planes."""
     count = lattice.taps**lattice.rank
     if count <= unrolled:
         return functools.reduce(lambda sums, tap: add(tap, sums), range(count), zeros)

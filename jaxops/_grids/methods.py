@@ -1,4 +1,4 @@
-"""The description of a call, and the methods that can serve it on each back end."""
+"""Describes an interpolation or a spreading, and dispatches it to the chosen back end's method."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ from jaxops._math.lattice import Lattice, Order
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """All that a choice of method may know of a call. `dtype` is that of the values."""
+    """The static facts from which a method is chosen. `dtype` is the dtype of the values."""
 
     lattice: Lattice
     batch: int
@@ -42,7 +42,7 @@ class Problem:
 
     @property
     def real(self) -> np.dtype:
-        """The dtype in which they are computed."""
+        """The real dtype of the arithmetic."""
         return np.finfo(working_dtype(self.dtype)).dtype
 
     @property
@@ -52,14 +52,14 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True)
 class InLax:
-    """The portable method, for both directions."""
+    """The portable method, in lax ops, for both interpolation and spreading."""
 
     deterministic: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
 class Atomics:
-    """Spreads on a GPU in no fixed order."""
+    """Spreads on a GPU by atomic additions, which is not deterministic."""
 
 
 Reading = InLax | cpu_interpolate.Reading | gpu_interpolate.Reading

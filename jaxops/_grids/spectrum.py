@@ -1,7 +1,8 @@
 """The FFT between the modes of a non-uniform transform and its fine grid.
 
-Arrays are ``(batch, channels, *axes)``. The FFT always has the sign -1, since XLA scales the other
-in a further pass. So with ``iflag=1`` the mode ``k`` has the frequency ``-k`` in the FFT.
+Arrays are ``(batch, channels, *axes)``. The FFT always has the sign -1, since XLA scales the
+inverse FFT in a further pass. So with ``iflag=1`` the mode ``k`` has the frequency ``-k`` in the
+FFT.
 """
 
 from collections.abc import Sequence
@@ -56,7 +57,7 @@ class Modes(NamedTuple):
         return spectrum
 
     def to_grid(self, modes: Array, fine: tuple[int, ...], is_pruned: bool) -> Array:
-        """A pruned FFT takes one axis at a time, and skips the lines that have no mode."""
+        """The FFT of the zero-padded modes. If pruned, it goes by axes and skips all-zero lines."""
         if not is_pruned:
             return lax.fft(self._placed(modes, fine), lax.FftType.FFT, fine)
         grid, zero = self._placed(modes, self.shape), modes.dtype.type(0)

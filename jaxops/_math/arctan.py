@@ -1,4 +1,4 @@
-"""The length and direction of a plane vector, at any magnitude."""
+"""`hypot`, `atan2` and the unit vector of a plane vector, scaled to work at any magnitude."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -64,14 +64,14 @@ def _high_and_low(x: Array) -> tuple[Array, Array]:
 
 
 def angle(x: Array, y: Array) -> Array:
-    """``atan2(y, x)``: lax's own for float64."""
+    """``atan2(y, x)``. For float64 it calls `lax.atan2`."""
     if x.dtype == np.float64:
         return lax.atan2(y, x)
     a, b, _ = _scaled(abs(x), abs(y))
     small, large = jnp.minimum(a, b), jnp.maximum(a, b)
     q = small / large
-    # XLA's division on a GPU can be 2 ULP off, so take back what it lost. For a tiny quotient the
-    # exact products would underflow.
+    # XLA's division on a GPU can be 2 ULP off, so the quotient is corrected by its residual. For a
+    # tiny quotient the exact products would underflow.
     (q1, q0), (l1, l0) = _high_and_low(q), _high_and_low(large)
     lost = ((((small - q1 * l1) - q1 * l0) - q0 * l1) - q0 * l0) / large
     lost = jnp.where(q > 2.0**-90, lost, 0)

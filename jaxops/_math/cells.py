@@ -1,4 +1,7 @@
-"""An angle of any size as an exact place on a periodic grid, whose length is one turn."""
+"""Exact range reduction of an angle of any size to a position on a periodic grid of one turn.
+
+The non-uniform FFTs use it to place their points on the fine grid without rounding to float32.
+"""
 
 import functools
 import operator
@@ -15,12 +18,12 @@ from jaxops._math.sincos_float64 import turns_of
 from jaxops._math.words import bits
 
 _DIGIT, _MASK = 16, 0xFFFF
-"""Long numbers are lists of digits of this many bits, in uint32, with the lowest first."""
+"""Multiword integers are lists of digits of this many bits, in uint32, with the lowest first."""
 
 
 @functools.cache
 def _turns_of_a_unit(dtype: np.dtype, digits: int) -> np.ndarray:
-    """For each sign and exponent of a float, the fraction of a turn in its last place."""
+    """For each sign and exponent of a float, the fraction of a turn in one ULP."""
     info, places = np.finfo(dtype), _DIGIT * digits
     lowest = info.minexp - info.nmant
     scaled = int(2 ** (info.maxexp + places) / (2 * pi(info.maxexp + places + 32)))
@@ -74,5 +77,5 @@ def in_integers(parts: Sequence[Array], size: Any, dtype: np.dtype) -> list[Arra
 
 
 def in_float64(parts: Sequence[Array], size: Any, pin: Pin) -> list[Array]:
-    """The place of a sum of float32 angles as one float64, which is right to ``size * 2**-51``."""
+    """The grid position of a sum of float32 angles, as a float64 within ``size * 2**-51``."""
     return [pin(functools.reduce(operator.add, (pin(turns_of(x, pin)) for x in parts))) * size]

@@ -1,4 +1,4 @@
-"""Exact constants, and the tools that turn them into coefficients."""
+"""π and ln 2 as high-precision fractions, their splitting into floats, and Horner's scheme."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ def _odd_series(n: int, sign: int, bits: int = 300) -> Fraction:
 
 
 def pi(bits: int = 300) -> Fraction:
-    """π, to all but 15 of these many bits."""
+    """π, accurate to ``bits - 15`` bits."""
     return 16 * _odd_series(5, -1, bits) - 4 * _odd_series(239, -1, bits)
 
 
@@ -23,7 +23,7 @@ LN2 = 2 * _odd_series(3, 1)
 
 
 def pieces(value: Fraction, widths: Sequence[int]) -> list[float]:
-    """Floats with these many significant bits, each the nearest to what the others leave."""
+    """Splits `value` into floats of `widths` significant bits, each nearest to the remainder."""
     result = []
     for width in widths:
         unit = Fraction(2) ** (math.frexp(value)[1] - width)

@@ -1,7 +1,7 @@
-"""The fraction of a turn in the dot product of a point and a frequency, and its sin and cos.
+"""Range reduction of the phase ``x · freq`` modulo one turn, and its sin and cos.
 
-A fraction is a signed word that counts ``2**-32`` turns, or ``2**-64`` for float64. Whole turns
-then drop out by overflow.
+The reduced phase, or *fraction*, is a signed fixed-point word in units of ``2**-32`` turns, or
+``2**-64`` for float64. Whole turns then drop out by integer overflow.
 """
 
 import functools
@@ -47,7 +47,7 @@ _SERIES = [float((-1) ** (k // 2) * (PI / 2) ** k / math.factorial(k)) for k in 
 
 
 class Method(NamedTuple):
-    """A way to find the fraction.
+    """An algorithm for the reduced phase: an encoding of each operand, and their product.
 
     Attributes:
         of_points: makes a row of `K` numbers of each point, from parts of the shape ``(..., D)``.
@@ -68,13 +68,13 @@ def _is_many(numbers: Any, most: int) -> bool:
 def _whole_bits(dimensions: int) -> int:
     """How many of a float64's bits may count whole turns, so that the error is 2**-26 turns.
 
-    Beyond 128 dimensions each rounds to the last place of the word.
+    Beyond 128 dimensions, each dimension's product rounds to the last place of the word.
     """
     return max(20, 27 - (dimensions - 1).bit_length())
 
 
 def _offset(dimensions: int) -> Any:
-    """It fixes the exponent of a sum, so the fraction is in the last bits of its word."""
+    """A constant that fixes a sum's exponent, which puts the fraction in the sum's low bits."""
     return np.float64(1.5 * 2 ** _whole_bits(dimensions))
 
 
@@ -85,8 +85,9 @@ def _last_bits(word: Array, dimensions: int) -> Array:
 def _turns_in_float64(x: Any, freq: Any) -> Array:
     offset = _offset(len(x))
     if _is_many(x, 8):
-        # Beyond 64 dimensions the shift below is 0, and `bits` asks for some other change. The
-        # offset's low half is 0, so the two negations cancel there.
+        # Beyond 64 dimensions the shift below is 0, and on a GPU the bits must change in some other
+        # way before their low half is taken (see `bits`). The offset's low half is 0, so the two
+        # negations cancel there.
         word = -bits(offset - jnp.einsum("k...,k...->...", x, freq))
     else:
         word = bits(functools.reduce(operator.add, map(operator.mul, x, freq), offset))
@@ -117,7 +118,7 @@ def in_integers(
     """The method for finite products of any size, and results of the real `dtype`.
 
     Each part of a point is multiplied by each part of a frequency. If that makes more than
-    `unrolled` products, they are a loop.
+    `unrolled` products, they are computed in a loop.
     """
     rows = functools.partial(_as_integers, word_width(dtype, *x, *freq))
     of_x, of_freq = zip(*itertools.product(range(len(x)), range(len(freq))))
@@ -134,12 +135,13 @@ IN_FLOAT64 = Method(_in_float64, _in_float64, _turns_in_float64)
 
 
 class Steps(NamedTuple):
-    """A way to find the fraction a dimension at a time, for a CPU's kernel.
+    """An algorithm for the reduced phase that adds one dimension at a time, for the CPU kernel.
 
     Attributes:
         numbers: makes a few numbers from the parts of one coordinate.
         start: the first value of a running sum.
-        add: ``add(sum, x, freq)`` adds a product to it, from the numbers of its factors.
+        add: ``add(sum, x, freq)`` adds a product to the running sum, from the numbers of its
+            factors.
         turns: the fraction, from the last value.
     """
 
@@ -192,7 +194,7 @@ def steps_of_any(x: Parts, freq: Parts, dtype: np.dtype) -> Steps:
 
 
 def _largest(parts: Parts) -> Array:
-    """A bound on each dimension of the ``(batch, count, D)`` parts. It passes a NaN on."""
+    """A bound on each dimension of the ``(batch, count, D)`` parts. NaN propagates."""
 
     def larger(a: Array, b: Array) -> Array:
         return jnp.maximum(abs(a), abs(b))  # A CPU would store the result of a separate `abs`.
@@ -218,7 +220,7 @@ def largest_product(x: Array, freq: Array) -> Array:
 
 
 def has_room(largest: Array, dimensions: int) -> Array:
-    """Whether float64 has room for the whole turns of a phase this large. Never for a NaN."""
+    """Whether float64 has enough bits for the whole turns of a phase this large. False for NaN."""
     return bits(largest) < bits(jnp.float32(0.99 * 2 ** (_whole_bits(dimensions) - 1)))
 
 
@@ -239,7 +241,7 @@ def _sine_from_top(turns: Array) -> Array:
 
 
 def cos_and_sin(turns: Array, dtype: np.dtype) -> tuple[Array, Array]:
-    """Both within 3e-7, or 1e-15 in float64. They share no work, so each fuses on its own."""
+    """Both within 3e-7, or 1e-15 in float64. They share no work, so each fuses separately."""
     if dtype == np.float64:
         return lax.cos(radians(turns, dtype)), lax.sin(radians(turns, dtype))
     turns = (turns >> (8 * turns.dtype.itemsize - 32)).astype(np.int32)

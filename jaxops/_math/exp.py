@@ -1,4 +1,4 @@
-"""exp of every float32, within 1 ULP."""
+"""`exp` for every float32, within 1 ULP, by range reduction and a minimax polynomial."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +12,8 @@ from jaxops._math.words import bits, from_bits, signed
 # to float32 before the next was fitted. Relative error in exp: 2**-28.2.
 _EXP = (0.49999994, 0.16666521, 0.041668262, 0.008368675, 0.0013821055)  # r**2 to r**6
 _LN2_HIGH, _LN2_LOW = (np.float32(piece) for piece in pieces(LN2, (16, 24)))
-# A sum with this is rounded to an integer, and holds that plus two exponent biases in its low bits.
+# Adding this constant rounds to an integer. The low bits of the sum hold that integer plus two
+# exponent biases.
 _ROUNDER = np.float32(1.5 * 2**23 + 254)
 
 
@@ -26,7 +27,7 @@ def exp32(x: Array, pin: Pin = pinned) -> Array:
     high, low = x + minus_count * _LN2_HIGH, minus_count * _LN2_LOW
     r = high + low
     square = r * r
-    # Estrin's scheme: a CPU waits on the length of the chain, not on the count of operations.
+    # Estrin's scheme: a CPU is bound by the dependency chain, not by the operation count.
     rest = horner(r, _EXP[:2]) + square * (horner(r, _EXP[2:4]) + square * np.float32(_EXP[4]))
     value = 1 + (high + (square * rest + low))
     # 2**count takes two factors at the ends of the range, where their product would overflow.

@@ -1,4 +1,7 @@
-"""A Fourier sum in lax ops, one tile of its matrix of phases at a time."""
+"""A direct non-uniform Fourier sum in lax ops, tiled so that the phase matrix is never stored.
+
+The sums of the tiles are accumulated by compensated (Kahan) summation.
+"""
 
 import functools
 from collections.abc import Callable
@@ -12,11 +15,11 @@ from jaxops._math.dot_turns import Method, Parts, cos_and_sin
 from jaxops._math.pins import Pin
 
 CHUNK = 128
-"""The most terms that are added one after another, without carrying their rounding errors."""
+"""The most terms that are added sequentially without compensation."""
 
 
 def carried(total: Array, part: Array, pin: Pin) -> tuple[Array, Array]:
-    """``total + part``, and what its rounding lost, with which the next part starts."""
+    """A step of Kahan summation: ``total + part``, and its rounding error for the next part."""
     rounded = pin(total + part)
     return rounded, part - pin(rounded - total)
 

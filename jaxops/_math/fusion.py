@@ -1,4 +1,4 @@
-"""A way to keep XLA on a CPU from computing a value again for each of its uses."""
+"""Stops XLA's CPU fusion from recomputing a value for each of its consumers."""
 
 from jax import Array
 

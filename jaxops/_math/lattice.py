@@ -1,6 +1,7 @@
-"""Where a point lies in a grid, and which cells its taps reach.
+"""Splits a point's coordinates exactly into grid cells and fractions, and indexes its taps.
 
-The functions take arrays, or the scalars and vectors of a kernel.
+A *tap* is one grid sample under the interpolation kernel. The functions take arrays, or the scalars
+and vectors of a kernel.
 """
 
 import dataclasses
@@ -32,7 +33,7 @@ _FAR = 1.5 * LONGEST_AXIS
 
 
 class Place(NamedTuple):
-    """A point on one axis.
+    """The position of a point along one axis of the grid.
 
     Attributes:
         last: the int32 index of its last tap. It is below `Lattice.reach` and not negative, except
@@ -58,7 +59,7 @@ def _modulo(index: Array, size: Any) -> Array:
 
 
 def _whole_modulo(whole: Array, size: Any, loop: Loop) -> Array:
-    """A float with no fraction modulo `size`, exactly. The bits beyond an int32 go one by one."""
+    """An integer-valued float modulo `size`, exactly. Bits beyond an int32 take a step each."""
     info, word = np.finfo(whole.dtype), signed(bits(whole))
     exponent = (word >> info.nmant) & (2**info.nexp - 1)
     excess = jnp.maximum(exponent - (info.maxexp + 29), 0)
@@ -81,7 +82,7 @@ def _whole_modulo(whole: Array, size: Any, loop: Loop) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Lattice:
-    """A grid's shape without its channels, its kernel, and what lies beyond its edges."""
+    """A grid's shape without its channels, its interpolation kernel, and its boundary mode."""
 
     shape: tuple[int, ...]
     stencil: Stencil
@@ -148,7 +149,7 @@ class Lattice:
     def _cell_of(
         self, size: int, x: Array, low: Array | None, loop: Loop, pin: Pin
     ) -> tuple[Array, Array, Array | None]:
-        """The whole part of ``x + low``, and what is left of each."""
+        """The integer part of ``x + low``, and the remainders of `x` and of `low`."""
         is_ordinary = abs(x) < (np.inf if self.mode == "wrap" else _FAR)
         whole = pin(_floor(x))
         fraction, wholes = pin(x - whole), [whole]
@@ -166,7 +167,7 @@ class Lattice:
         return sum(cells[1:], cells[0]), jnp.where(is_ordinary | (x != x), fraction, 0), low
 
     def cell(self, axis: int, last: Array, tap: Any) -> tuple[Array, Any]:
-        """The index of a tap, inside the grid, and in the mode "fill" whether it truly is."""
+        """A tap's index, clipped or wrapped, and in the mode "fill" whether it was in bounds."""
         size = self.shape[axis]
         index = last + (tap if isinstance(tap, int) else tap.astype(np.int32)) - (self.taps - 1)
         if self.mode == "wrap":
@@ -181,7 +182,7 @@ class Lattice:
         return (last >= 0) & (last < self.reach(axis))
 
     def beyond_edges(self, places: Sequence[Place], orders: Sequence[Order]) -> Mapping[Order, Any]:
-        """For each order, the weight of the taps outside the grid. With none it is exactly 0."""
+        """For each order, the weight of the taps outside the grid. With no such tap, exactly 0."""
 
         def along(axis: int, order: int) -> Array:
             last, fraction = places[axis]
@@ -209,7 +210,7 @@ def filled(total: Array, weight: Array, fill: Array) -> Array:
 def digits(
     number: Any, sizes: Sequence[int], divide: Callable[..., Any] = lambda a, b: (a // b, a % b)
 ) -> list[Any]:
-    """A flat index as one on each axis of this shape, with one more in front for what is left."""
+    """Unravels a flat index into an index for each of `sizes`, preceded by the last quotient."""
     found = []
     for size in reversed(sizes):
         number, digit = divide(number, size)

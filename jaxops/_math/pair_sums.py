@@ -1,4 +1,4 @@
-"""Sums and running sums along an axis, of terms that are a float64 array or a normalised `Pair`.
+"""Sums and prefix sums along an axis, of a float64 array or a normalised double-float `Pair`.
 
 The sums are trees, so that their errors grow with the logarithm of the number of terms.
 """
@@ -23,7 +23,7 @@ _BLOCK = 8
 # On a GPU, neighbouring results along the last axis share their loads, so a longer block pays. On
 # an H200, 32 took twice as long.
 _LINE_BLOCK = 16
-# So few terms stay in a cache. They take a method with more passes, which compiles sooner.
+# Up to this many terms fit a cache, and use a method with more passes that compiles faster.
 _FEW = 2**14
 
 
@@ -64,7 +64,7 @@ def _are_many(terms: Terms, axis: int) -> bool:
 
 
 def _by_doubling(terms: Pair, axis: int) -> Pair:
-    """The running sum, in one pass for each bit of the length, which may be symbolic."""
+    """A Hillis-Steele scan: one pass for each bit of the length, which may be symbolic."""
     length = _shape(terms)[axis]
 
     def step(state: tuple[Array, Pair]) -> tuple[Array, Pair]:
@@ -81,7 +81,7 @@ def _by_doubling(terms: Pair, axis: int) -> Pair:
 def running_sum(
     terms: Terms, axis: int, store: Callable[[Any], Any], reverse: bool = False
 ) -> Terms:
-    """The running sum. It reads the terms twice, and needs memory only for the sums of blocks.
+    """A blocked prefix sum. It reads the terms twice, and stores only the sums of the blocks.
 
     The last step is elementwise, so it can fuse with what uses the result. `store` is applied to
     the terms and to the result, for a caller who would rather have them in memory.
@@ -143,7 +143,7 @@ def running_sum_on_gpu(terms: Array, axis: int, reverse: bool) -> Array:
 
 
 def total(terms: Pair, axis: int) -> Pair:
-    """The sum, with `axis` left at length 1. XLA's own would add a long row of pairs in order."""
+    """The sum, with `axis` left at length 1. XLA's reduction would add pairs sequentially."""
     length = _shape(terms)[axis]
     if not _are_many(terms, axis):
         return _sliced(_by_doubling(_padded(terms, axis, 1, 0), axis), axis, length, length + 1)

@@ -1,4 +1,4 @@
-"""Arithmetic on numbers that are the sum of two float32, with float32 operations alone.
+"""Double-float arithmetic: each number is the sum of two float32, and only float32 ops are used.
 
 It recovers the rounding error of each step, which works only if each step is rounded as it is
 written. Every compiler would undo that: XLA cancels the constants of ``(x + c) - c``, a product and
@@ -45,7 +45,7 @@ def joined(high: Array, low: Array) -> Array:
 
 
 def to_float64(high: Array, low: Array) -> Array:
-    """The number that two float32 stand for."""
+    """The value of a pair, as a float64."""
     return joined(*(_rounded(x).astype(np.float64) for x in (high, low)))
 
 
@@ -56,7 +56,7 @@ def from_float64(x: Array) -> Pair:
 
 
 def sum_and_error(a: Array, b: Array, pin: Pin) -> tuple[Array, Array]:
-    """``a + b`` and its rounding error, by Knuth's method. `pin` keeps each step as written."""
+    """``a + b`` and its rounding error, by Knuth's TwoSum. `pin` keeps each step as written."""
     total = pin(a + b)
     from_b = pin(total - a)
     from_a = pin(total - from_b)
@@ -70,7 +70,7 @@ def _two_sum(a: Array, b: Array) -> Pair:
 
 
 def _corrected(x: Array, correction: Array) -> Pair:
-    """``x + correction`` exactly, by Dekker's method, for a correction that is small beside `x`."""
+    """``x + correction`` exactly, by Dekker's Fast2Sum, if the correction is small beside `x`."""
     correction = _rounded(correction)
     total = _rounded(x + correction)
     return Pair(total, _or_zero(correction - _rounded(total - x)))
@@ -86,7 +86,8 @@ def normalised(high: Array, low: Array) -> Pair:
 def rounded_to_odd(a: Pair) -> Array:
     """`a` as a float32: itself if it is one, or else the neighbour whose last bit is set.
 
-    That is never a tie in a narrower float. So a further rounding gives what a single one would.
+    Rounding to odd never leaves a tie in a narrower float. So a further rounding gives what a
+    single one would.
     """
     word = bits(a.high)
     inexact = a.low != 0

@@ -1,9 +1,9 @@
-"""A way to hold floating-point operations in the order in which they are written.
+"""A barrier against the reassociation of floating-point operations, which does not end a fusion.
 
 XLA merges the constants of ``(x * a) * b`` on every platform, even if ``a * b`` overflows. With
 ``--xla_cpu_enable_fast_math=true``, the CPU's compiler may regroup any sum or product, and so undo
-a range reduction. The flag can also be set for one function, after that is lowered, so CPU code
-must always be ready for it.
+a range reduction. The flag can also be set for one function, after the function is lowered, so CPU
+code must always be ready for it.
 """
 
 from collections.abc import Callable

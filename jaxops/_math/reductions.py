@@ -1,4 +1,7 @@
-"""The ways to reduce a group of terms, for a kernel that takes them in several steps."""
+"""The sum, maximum, minimum and softmax as associative reductions with a mergeable state.
+
+A kernel can therefore reduce a segment in several steps, and merge the partial results.
+"""
 
 import functools
 import operator
@@ -13,7 +16,7 @@ from jaxops._math.dtypes import working_dtype
 from jaxops._math.words import bits, from_bits, signed
 
 State = tuple[Array, ...]
-"""What stands for a group of terms: their sum, for example. A reduction's results are its state."""
+"""The partial result of a group of terms, such as their sum. The final state is the result."""
 
 
 class Reduction(NamedTuple):
@@ -62,7 +65,7 @@ def highest(dtype: Any) -> np.ndarray:
 
 
 def _in_order(x: Array) -> Array:
-    """Turns a float's bits, as a signed integer, into one that is ordered like it, and back."""
+    """Maps a float's bits, as a signed integer, to an order-preserving key, and back."""
     return x ^ ((x >> (8 * x.dtype.itemsize - 1)) & np.iinfo(x.dtype).max)
 
 
@@ -73,7 +76,7 @@ def to_key(x: Array, reduction: str) -> Array:
 
 
 def from_key(key: Array) -> Array:
-    """The float, in the working dtype, that `to_key` made this of."""
+    """The inverse of `to_key`, in the working dtype."""
     return from_bits(_in_order(key))
 
 
@@ -99,7 +102,7 @@ REDUCTIONS = {
         lambda term: (term, jnp.ones_like(term)),
     ),
 }
-"""By name. "softmax" gives the maximum, and the sum of ``exp(term - maximum)``."""
+"""The reductions by name. "softmax" gives the maximum, and the sum of ``exp(term - maximum)``."""
 
 
 def added_to(base: Array | None, sums: Array, dtype: Any) -> Array:

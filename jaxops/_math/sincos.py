@@ -1,7 +1,7 @@
 """sin and cos of every float32 in 32-bit arithmetic, within 1 ULP, from one range reduction.
 
-Nothing here needs a fused multiply-add or is spoilt by one: XLA fuses on CPU but not on GPU,
-Mosaic GPU fuses, and a TPU has none.
+Nothing here needs a fused multiply-add or is harmed by one: XLA fuses on CPU but not on GPU, Mosaic
+GPU fuses, and a TPU has none.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ COS = (0.041666575, -0.0013884697, 2.4201614e-05)  # r**4, r**6, r**8
 
 # The first 224 binary places of 2**-23 / 2π: the turns in the last bit of a float32 in [1, 2).
 _TURNS = [np.uint32(int(2 ** (32 * i - 23) / (2 * PI)) % 2**32) for i in range(1, 8)]
-# π/4 - 1 in units of 2**-16, and what that leaves in units of 2**-32.
+# π/4 - 1 in units of 2**-16, and the remainder in units of 2**-32.
 _QUARTER_PI_LESS_ONE = (
     round((PI / 4 - 1) * 2**16),
     round((((PI / 4 - 1) * 2**16 + 0.5) % 1 - 0.5) * 2**16),

@@ -1,7 +1,7 @@
 """sin and cos of every float32 in float64 arithmetic, for hardware where that is cheap.
 
-It takes two thirds of the instructions of `jaxops._math.sincos`, and leans less on the integer
-unit. It too is right with or without a fused multiply-add. `of_any` is tuned for a GPU, and
+This version takes two thirds of the instructions of `jaxops._math.sincos`, and leans less on the
+integer unit. It too is right with or without a fused multiply-add. `of_any` is tuned for a GPU, and
 `of_any_on_cpu` for a CPU.
 """
 
@@ -21,7 +21,8 @@ from jaxops._math.words import bits, from_bits
 def _turns_in_a_radian(exponent: int, widths: Sequence[int]) -> list[float]:
     """1/2π for angles from ``2**exponent``, less the part that only adds whole turns to them.
 
-    It is in pieces of these widths. A piece of 29 bits has an exact product with a float32.
+    It is split into floats, or *pieces*, of these widths in bits. A piece of 29 bits has an exact
+    product with a float32.
     """
     whole = Fraction(2) ** min(0, 23 - exponent)
     return pieces((1 / (2 * PI) + whole / 2) % whole - whole / 2, widths)
@@ -36,7 +37,7 @@ def _in_turns(coefficients: Sequence[float], lowest_power: int) -> list[float]:
 # right to 2**-58 turns. It does not count towards the quadrant, so a reduced angle can reach 0.94.
 _RANGES = (0, 58, 97)
 _PIECES = list(zip(*(_turns_in_a_radian(exponent, (29, 29, 53)) for exponent in _RANGES)))
-# A sum with this is rounded to quarters, and counts them in its low bits.
+# Adding this constant rounds to quarter turns. The low bits of the sum count the quarters.
 _QUARTERS = 1.5 * 2.0**50
 
 # A fit like that in `sincos` with one term fewer, on [0, 0.94]. Its relative error, 2**-25.8, is
@@ -60,7 +61,7 @@ def _quadrant(rounded: Array) -> Array:
 def _evaluate(
     x: Array, quadrant: Array, turns: Array, sin_terms: list[float]
 ) -> tuple[Array, Array]:
-    """sin and cos of `x`, whose size is the `quadrant` and `turns` more."""
+    """sin and cos of `x`, where ``|x|`` has been reduced to `quadrant` plus `turns`."""
     square = turns * turns
     sin, cos = turns * horner(square, sin_terms), horner(square, _COS)
     return turn(sin.astype(np.float32), cos.astype(np.float32), quadrant, bits(x))
@@ -97,14 +98,14 @@ def is_huge(x: Array) -> Array:
 
 
 def reduce_on_cpu(x: Array, pin: Pin, may_be_huge: bool = True) -> tuple[Array, Array]:
-    """The quadrant of ``|x|``, and the turns that remain. Only `is_huge` needs `may_be_huge`."""
+    """The quadrant of ``|x|`` and the remaining turns. Set `may_be_huge` if `is_huge` may hold."""
     high, low = map(jnp.float64, _CPU_PIECES[0])
     for exponent, next_pieces in zip(_CPU_RANGES[1:], _CPU_PIECES[1:] if may_be_huge else ()):
         reached = abs(x) >= 2.0**exponent
         high, low = (jnp.where(reached, *pair) for pair in zip(next_pieces, (high, low)))
     size = abs(x).astype(np.float64)
     rounded = pin(size * high + _QUARTERS)
-    # This and the rest of `high` have exact products with a float32.
+    # Both `top` and the rest of `high` have exact products with a float32.
     top = from_bits(bits(high) & ~np.uint64(2**24 - 1))
     turns = pin(size * top - pin(rounded - _QUARTERS))
     return _quadrant(rounded), pin(turns + size * pin(high - top)) + size * low

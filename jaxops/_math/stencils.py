@@ -1,4 +1,4 @@
-"""Interpolation kernels, as a polynomial for each tap.
+"""Interpolation kernels as piecewise polynomials, with one for each tap (each sample they weight).
 
 A point lies a fraction ``t`` of the way through a cell, and the weight of each tap is a polynomial
 in ``t``. With an even number of taps the cell runs from one sample to the next, and with an odd
@@ -15,7 +15,7 @@ from jax import Array
 
 @dataclasses.dataclass(frozen=True)
 class Stencil:
-    """A kernel on one axis.
+    """A one-dimensional interpolation kernel.
 
     Attributes:
         name: what a jaxpr shows.
@@ -39,7 +39,7 @@ class Stencil:
     def table(self, order: int, dtype: Any) -> np.ndarray:
         """The ``(powers, taps)`` coefficients of a derivative.
 
-        It has two powers or more, so that a fraction that is NaN gives such weights.
+        The table has at least two powers, so that a NaN fraction gives NaN weights.
         """
         table = np.polynomial.polynomial.polyder(np.transpose(self.polynomials), order)
         return np.pad(table, [(0, len(table) == 1), (0, 0)]).astype(dtype)
@@ -58,7 +58,7 @@ def evaluate(coefficients: Any, fraction: Array) -> Array:
 
 
 def _bspline(name: str, degree: int) -> Stencil:
-    """From the B-spline's form as a sum of truncated powers, in integers."""
+    """A B-spline kernel, from its expansion in truncated powers, computed in integers."""
 
     def coefficient(piece: int, power: int) -> float:
         terms = (

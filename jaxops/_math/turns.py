@@ -1,4 +1,7 @@
-"""The fractional part of a product, exactly, in integers or from products that float64 holds."""
+"""The exact fractional part of a product, which is a phase in turns, and its sin and cos.
+
+It is computed in integers, or from partial products that are exact in float64.
+"""
 
 import functools
 import itertools
@@ -47,7 +50,7 @@ def decompose(x: Array, width: int) -> Number:
 
 
 def fraction(a: Number, b: Number, multiply: Multiply) -> Array:
-    """The first binary places of ``a*b``, as many as a word holds."""
+    """The fractional part of ``a*b`` in fixed point, with as many bits as a word holds."""
     width = 8 * a.magnitude.dtype.itemsize
     if width == 64:
         multiply = multiply_by_half_words

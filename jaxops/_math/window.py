@@ -1,7 +1,7 @@
-"""The kernel of the non-uniform FFTs, and the correction for it.
+"""The spreading kernel of the non-uniform FFTs, and its deconvolution factors.
 
-It is a Kaiser-Bessel window, as a polynomial for each tap. Its width and its degree are the least
-whose aliasing error, which is computed here, is within the tolerance.
+The kernel is a Kaiser-Bessel window, as a polynomial for each tap. Its width and its degree are the
+least whose aliasing error, which is computed here, is within the tolerance.
 """
 
 import functools
@@ -23,8 +23,8 @@ class Window(NamedTuple):
 
     Attributes:
         stencil: its taps.
-        correction: a polynomial in the square of a frequency, in cycles for each cell. It undoes
-            the kernel's Fourier transform. The constant coefficient is first.
+        correction: a polynomial in the square of a frequency, in cycles per cell. It is the
+            reciprocal of the kernel's Fourier transform. The constant coefficient is first.
         error: on one axis, the RMS error of a mode, for the worst place of a point in its cell.
         gain: on one axis, how much the correction magnifies rounding errors in the fine grid.
     """
@@ -37,12 +37,12 @@ class Window(NamedTuple):
 
 
 def _offsets(taps: int, fractions: np.ndarray) -> np.ndarray:
-    """From a point to each of its taps."""
+    """The signed distance from a point to each of its taps."""
     return np.arange(taps)[:, None] - (taps / 2 - 1) - fractions
 
 
 def _fitted(function: object, degree: int, end: float) -> np.ndarray:
-    """The coefficients of the polynomial that meets a function at Chebyshev points up to `end`."""
+    """The coefficients of a function's interpolant at the Chebyshev points of ``[0, end]``."""
     x = (chebyshev.chebpts1(degree + 1) + 1) * (end / 2)
     fit = Chebyshev.fit(x, function(x), degree, [0, end])  # type: ignore[operator]
     coefficients = fit.convert(kind=Polynomial).coef
@@ -64,7 +64,7 @@ def _window(taps: int, degree: int, oversampling: float) -> Window:
     scale = weights.sum(0) @ _WEIGHTS / 2
 
     def response(frequencies: np.ndarray) -> np.ndarray:
-        """What the kernel makes of each frequency, at each of the fractions."""
+        """The kernel's frequency response, for a point at each of the fractions."""
         waves = np.exp(2j * np.pi * frequencies[:, None, None] * _offsets(taps, _FRACTIONS))
         return (waves * weights).sum(1) / scale
 
@@ -81,7 +81,7 @@ def _window(taps: int, degree: int, oversampling: float) -> Window:
 
 
 def narrowest(error: float, oversampling: float) -> Window:
-    """A window with the fewest taps for this error on one axis, or else with the most there are."""
+    """A window with the fewest taps for this error on one axis, or else with `MOST_TAPS`."""
     # The error falls at this rate with each tap, from a little above 1.
     rate = np.pi * np.sqrt(1 - 1 / oversampling)
     for taps in range(int(np.clip(-np.log(error) / rate, 2, MOST_TAPS)), MOST_TAPS + 1):
@@ -91,7 +91,7 @@ def narrowest(error: float, oversampling: float) -> Window:
 
 
 def with_least_degree(window: Window, error: float) -> Window:
-    """The same with the shortest polynomials that keep this error."""
+    """The window of the same width whose polynomials have the lowest degree for this error."""
     taps = window.stencil.taps
     degrees = range(max(2, taps - 3), taps + 2)
     options = (_window(taps, degree, window.oversampling) for degree in degrees)

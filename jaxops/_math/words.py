@@ -1,4 +1,4 @@
-"""Machine words: float bits, and products twice as wide as their factors."""
+"""Bit-level helpers: bitcasts of floats, funnel shifts, and widening integer multiplication."""
 
 from collections.abc import Callable
 from typing import Any
