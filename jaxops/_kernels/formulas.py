@@ -1,4 +1,4 @@
-"""An elementwise formula's kernels, for every back end."""
+"""Builds the CPU, GPU and TPU kernels of an elementwise op from one formula."""
 
 import dataclasses
 import functools
@@ -18,10 +18,11 @@ from jaxops._kernels.tpu import elementwise as tpu
 
 
 def alone_and_narrow(target: Target, x: Array, **params: Any) -> bool:
-    """Whether a GPU's kernel wins for a unary op.
+    """Whether the GPU kernel beats XLA for a unary op.
 
     XLA gives a GPU thread four elements, too few bytes of a narrow dtype to reach memory speed. But
-    a fusion that is lost costs a whole pass, which is more than the kernel gains.
+    a lost fusion costs a whole pass, which is more than the kernel gains. So the op must have no
+    neighbours to fuse with (`target.alone`), as in an eager call.
     """
     return target.alone and x.dtype.itemsize <= 2 and x.size >= 2**23
 
@@ -46,7 +47,8 @@ def kernels(
 ) -> dict[str, Kernel]:
     """The kernels of ``formula(target, *operands, **params)``.
 
-    `cpu_formula` takes its place in the CPU's kernel, where it sees short vectors and may branch.
+    `cpu_formula` replaces `formula` in the CPU's kernel, where it sees short vectors and may
+    branch.
     """
 
     def on_cpu(target: Target, *operands: Array, **params: Any) -> Any:

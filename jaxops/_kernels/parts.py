@@ -1,4 +1,4 @@
-"""Complex values as pairs of real ones. Pallas has no complex arrays."""
+"""Represents complex values as pairs of real ones, since Pallas has no complex arrays."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple

@@ -1,4 +1,7 @@
-"""The loops over the taps of one point, which the CPU's and the GPU's kernels share."""
+"""The loops over a point's interpolation stencil, which the CPU and GPU kernels share.
+
+A *tap* is one grid sample of the stencil. A flag named `counts` says whether a tap is in bounds.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +17,8 @@ class Axis(NamedTuple):
     """The taps of a point along one axis.
 
     Attributes:
-        place: ``place(tap)`` is its offset, and whether it counts, or None if every tap does.
+        place: ``place(tap)`` is the tap's offset, and whether it is in bounds, or None if every tap
+            is.
         weights: the weight of each tap, for each order of derivative.
     """
 
@@ -48,7 +52,7 @@ def weights_of(
 
 
 class Walk(NamedTuple):
-    """Visits the taps. Up to `unrolled` of them are straight code, and outer axes are loops."""
+    """Loops over the taps. Inner axes with up to `unrolled` taps in all are unrolled."""
 
     loop: Loop
     unrolled: int
@@ -56,7 +60,7 @@ class Walk(NamedTuple):
     def _over_first(self, axes: Sequence[Axis], step: Callable[..., Any], start: Any) -> Any:
         """Runs ``carry = step(offset, counts, weights, carry)`` for each tap of the first axis.
 
-        The first carry is `start` in a loop, and None in straight code.
+        The first carry is `start` in a loop, and None in unrolled code.
         """
         axis, carry = axes[0], None
         if len(axes) == 1 or math.prod(a.taps for a in axes) <= self.unrolled:
@@ -65,7 +69,7 @@ class Walk(NamedTuple):
             return carry
 
         def turn(tap: Array, state: Any) -> Any:
-            # Registers cannot be indexed, so the weights move up by one.
+            # Registers cannot be indexed, so the weights are rotated by one.
             weights, carry = state
             carry = step(*axis.place(tap), {k: w[0] for k, w in weights.items()}, carry)
             return {k: [*w[1:], w[0]] for k, w in weights.items()}, carry

@@ -1,4 +1,7 @@
-"""The methods in lax ops for terms that exist already. They run anywhere, and can be exported."""
+"""The scatter-reductions in lax ops, for updates that are already materialised.
+
+They run on every platform, and can be exported.
+"""
 
 import dataclasses
 import functools
@@ -25,7 +28,7 @@ Reducer = Callable[[Array, Array | None], Array]
 
 @dataclasses.dataclass(frozen=True)
 class Empty(Method):
-    """There are no terms, or no results."""
+    """The method for a problem that has no terms or an empty result."""
 
     def run(self, target: Target, problem: Problem, operands: Operands) -> list[Array]:
         if operands.base is not None:
@@ -36,7 +39,7 @@ class Empty(Method):
 
 @dataclasses.dataclass(frozen=True)
 class InLax(Method):
-    """A method on the `Lookup` of a problem."""
+    """The base class of these methods. A subclass makes a `Reducer` from the indices."""
 
     def lookup(self, problem: Problem, targets: Array) -> Lookup:
         return problem.lookup(targets)
@@ -65,11 +68,11 @@ class Scatter(InLax):
     """One of XLA's scatters, which on a GPU uses atomics.
 
     Attributes:
-        accumulator: the dtype of its table. By default it works in place, in the result's own.
+        accumulator: the dtype of its table. By default it works in place, in the result's dtype.
         as_keys: whether a maximum or minimum compares floats as integers.
         as_given: whether int32 targets need no resolving, since XLA drops those outside the table.
         is_sorted, is_unique: XLA's hints.
-        by_rows: whether to keep the table's rows whole in memory.
+        by_rows: whether to constrain the table to a row-major layout.
     """
 
     accumulator: np.dtype | None = None
@@ -107,7 +110,7 @@ class Scatter(InLax):
 
 @dataclasses.dataclass(frozen=True)
 class OneRow(InLax):
-    """A table of one row is a plain reduction. `as_keys` is as for `Scatter`."""
+    """Computes a table of one row as a masked reduction. `as_keys` is as for `Scatter`."""
 
     as_keys: bool = False
 
@@ -129,7 +132,7 @@ class OneRow(InLax):
 
 @dataclasses.dataclass(frozen=True)
 class OneIndex(InLax):
-    """One index cannot collide. Unlike a scatter, a comparison fuses with what follows it."""
+    """Places a single update with a select, which unlike a scatter fuses with its consumers."""
 
     def reducer(self, problem: Problem, lookup: Lookup) -> Reducer:
         def place(updates: Array) -> Array:
@@ -145,7 +148,7 @@ class OneIndex(InLax):
 
 @dataclasses.dataclass(frozen=True)
 class FixedPoint(InLax):
-    """Atomics on integers, whose sum is the same in any order."""
+    """A scatter-add in fixed point. Integer atomics give the same sum in any order."""
 
     def reducer(self, problem: Problem, lookup: Lookup) -> Reducer:
         return _finishing(problem, functools.partial(fixed_point.summed, lookup))
@@ -161,7 +164,7 @@ class SortedSums(InLax):
 
 @dataclasses.dataclass(frozen=True)
 class StagedSums(InLax):
-    """Scatters into partial sums of about `terms` terms each, and then of those."""
+    """A tree of scatters, each into partial sums of about `terms` terms."""
 
     terms: int
 
@@ -171,7 +174,7 @@ class StagedSums(InLax):
 
 @dataclasses.dataclass(frozen=True)
 class Compacted(InLax):
-    """`inner` on a table that has only a row for each index. Other rows are left untouched."""
+    """Runs `inner` on a compacted table with one row per index. Other rows are left untouched."""
 
     inner: InLax
 

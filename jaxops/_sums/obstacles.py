@@ -1,4 +1,4 @@
-"""The sums that a back end has no kernel for."""
+"""Decides whether a back end's kernels support a reduction, and gives the reason if they do not."""
 
 import math
 from collections.abc import Sequence

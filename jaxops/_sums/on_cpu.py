@@ -1,4 +1,4 @@
-"""The methods that are native kernels for the CPU."""
+"""The methods that run a scatter-reduction or an SpMM with a native CPU kernel."""
 
 import dataclasses
 from typing import Any
@@ -25,7 +25,7 @@ def _result(problem: Problem, operands: Operands) -> Array | jax.ShapeDtypeStruc
 
 
 def _sorted(sort: Sort, target: Target, problem: Problem, targets: Array) -> tuple[Order, Resolver]:
-    """The edges in the order of their rows, which count on through the batch."""
+    """Sorts the edges by target row. Rows are numbered consecutively across the batch."""
     batch, _, size, _, _ = problem.extents
     if batch == 1:
         indices, resolve = problem.resolve.for_kernel(problem.listed(targets).reshape(-1))
@@ -40,7 +40,7 @@ class CpuRuns(Method):
     """A segmented reduction, which keeps a row's sum in registers and writes it once.
 
     Attributes:
-        sort: what puts the edges in the order of their rows. Bags need none.
+        sort: the sort of the edges by row. It is None for bags, which are already grouped.
     """
 
     sort: Sort | None
@@ -80,7 +80,7 @@ class CpuBuckets(Method):
 
 @dataclasses.dataclass(frozen=True)
 class CpuTables(Method):
-    """Scatters narrow rows into a float64 table for each part of the edges, and adds the tables."""
+    """Scatters each part of the edges into a private float64 table of narrow rows, then merges."""
 
     shares: partial_tables.Shares
 

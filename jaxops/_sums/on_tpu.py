@@ -1,4 +1,4 @@
-"""The method that is a TPU kernel."""
+"""The method that runs a scatter-add with the TPU kernel."""
 
 import dataclasses
 
@@ -13,7 +13,7 @@ from jaxops._sums.problem import Method, Operands, Problem
 
 @dataclasses.dataclass(frozen=True)
 class TpuRuns(Method):
-    """A sort, and then a running sum of the terms of each row. The terms must exist already."""
+    """A sort, and then a segmented sum. The updates must already be materialised."""
 
     def run(self, target: Target, problem: Problem, operands: Operands) -> list[Array]:
         updates, positions = (

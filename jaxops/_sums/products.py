@@ -1,6 +1,8 @@
-"""The dot products of the two rows of each edge (SDDMM), which are a sum's gradient in its weights.
+"""The methods for SDDMM: the dot product of the two rows of each edge.
 
-Their `Problem` is that of the sum, with `y` in the place of its result. So every leading dimension
+These products are the gradient of an SpMM with respect to its weights.
+
+Their `Problem` is that of the SpMM, with `y` in the place of its result. So every leading dimension
 is a `BATCH`, since each member has its own products.
 """
 
@@ -54,7 +56,7 @@ def problem_of(
 
 @dataclasses.dataclass(frozen=True)
 class NoProducts(Method):
-    """There are no edges, no rows or no columns."""
+    """The method for a problem with no edges, no rows or no columns. Its products are zeros."""
 
     def run(self, target: Target, problem: Problem, operands: Operands) -> list[Array]:
         return [jnp.zeros(shape_of(operands, problem.head_dims), problem.dtype)]
@@ -89,10 +91,10 @@ class GatheredProducts(Method):
 
 @dataclasses.dataclass(frozen=True)
 class KernelProducts(Method):
-    """The products in a kernel, which takes real rows."""
+    """The base class of the SDDMM kernels. They take real rows, so complex ones need two calls."""
 
     def products(self, target: Target, left: Terms, right: Terms, dtype: np.dtype) -> Array:
-        """The tables of the two are ``(rows, heads, width)``."""
+        """Runs the kernel. The tables of `left` and `right` are ``(rows, heads, width)``."""
         raise NotImplementedError
 
     def run(self, target: Target, problem: Problem, operands: Operands) -> list[Array]:
@@ -122,7 +124,7 @@ class GpuProducts(KernelProducts):
 
 @dataclasses.dataclass(frozen=True)
 class CpuProducts(KernelProducts):
-    """A task takes `edges` edges."""
+    """SDDMM by the CPU's kernel, in tasks of about `edges` edges."""
 
     edges: int
 

@@ -1,9 +1,10 @@
-"""Sums with a fixed order, in lax ops, for platforms whose own scatter uses atomics.
+"""A deterministic segmented sum in lax ops, for platforms whose own scatter uses atomics.
 
-After a stable sort, the updates of a table row are one run. A run is cut, from its start, into
-pieces of `_RADIX` updates, those pieces into groups of `_RADIX`, and so on. The piece of span ``s``
-that starts at position ``p`` is kept in slot ``p // s`` of its level: pieces do not overlap, so no
-two share a slot. A row is then the sum of fewer than `_RADIX` terms from each level.
+After a stable sort, the updates of a table row are one segment, or *run*, which is summed as a tree
+of partial sums. A run is cut, from its start, into *pieces* of `_RADIX` updates, those are grouped
+into pieces of `_RADIX` times that span, and so on. The sum of the piece of span ``s`` that starts
+at position ``p`` is stored at index ``p // s`` of its level, which is its *slot*. Pieces do not
+overlap, so no two share a slot. A row is then the sum of fewer than `_RADIX` terms from each level.
 """
 
 from collections.abc import Callable

@@ -1,8 +1,9 @@
-"""Sums that do not drift, from a scatter that adds in order. They need no sort and no wider type.
+"""Accurate sums from a scatter that adds sequentially, with no sort and no wider dtype.
 
-A running float32 sum is accurate only while it is short. So the updates of a crowded row are dealt
-out to several slots of a second table, and those slots are the updates of the next stage. A hash of
-an update's place picks its slot, so that no regular pattern of indices fills one slot.
+A running float32 sum is accurate only while it is short. So a row with many updates is summed as a
+tree. Its updates are distributed over several partial sums, the *slots* of a second table, and
+those partial sums are the updates of the next stage. A hash of an update's position picks its slot,
+so that no regular pattern of indices overloads one slot.
 """
 
 from collections.abc import Callable
@@ -20,7 +21,7 @@ _SYMBOLIC_COUNT = 2**25
 
 
 def _scrambled(count: tuple) -> Array:
-    """A different pseudo-random word for each place in an array of this shape."""
+    """A different pseudo-random word for each position in an array of this shape."""
     word = jnp.zeros((), np.uint32)
     for axis in range(len(count)):
         # Multiplying by 2**32 over the golden ratio mixes upwards, and the shift downwards.
@@ -32,7 +33,10 @@ def _scrambled(count: tuple) -> Array:
 
 
 def _stage(lookup: Lookup, terms: int, room: Any) -> tuple[Lookup, Lookup, Lookup]:
-    """The lookups of updates that go straight to their row, of the others, and of the slots."""
+    """One stage's lookups: from updates to rows, from updates to slots, and from slots to rows.
+
+    The first is for rows with fewer than ``2 * terms`` updates, and the second for the others.
+    """
     scalars, positions = lookup.scalars, lookup.positions
     counts = scalars.add(jnp.ones_like(positions), positions.dtype)
     slots = jnp.where(counts >= 2 * terms, counts // terms, 0)
@@ -48,7 +52,7 @@ def _stage(lookup: Lookup, terms: int, room: Any) -> tuple[Lookup, Lookup, Looku
 
 
 def summer(lookup: Lookup, terms: int) -> Callable[[Array], Array]:
-    """Deals out the positions, and gives the function from updates to their table of sums."""
+    """Assigns the updates to partial sums, and returns the function from updates to their table."""
     stages: list[tuple[Lookup, Lookup]] = []
     count, share = lookup.count, terms
     symbolic = export.is_symbolic_dim(count)

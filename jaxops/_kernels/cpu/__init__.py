@@ -1,1 +1,1 @@
-"""The native kernels of the CPU. `tasks` compiles and runs them."""
+"""The CPU kernels, which the `tasks` package compiles with LLVM and runs on XLA's threads."""

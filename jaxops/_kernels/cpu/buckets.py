@@ -1,6 +1,6 @@
-"""Reduces narrow rows that are spread thinly over a large table.
+"""A scatter-reduction of narrow rows into a large table that has few entries per row.
 
-The entries are sorted only into buckets of neighbouring rows, which takes one pass. Each bucket is
+One pass of a radix sort partitions the entries into buckets of neighbouring rows. Each bucket is
 then scattered into a table that stays in the cache, in float64 for a sum.
 """
 
@@ -81,6 +81,6 @@ def reduce(
     resolve: Resolver,
     result: Any,
 ) -> Array:
-    """As `reduce_runs`, for entries that are in order but for their rows' last `bits` bits."""
+    """As `reduce_runs`, for entries that are sorted by row except for the low `bits` bits."""
     options = tasks, bits, reduction, resolve, not isinstance(result, jax.ShapeDtypeStruct)
     return launch(target, _kernel, (terms, order), [result], *options)[0]

@@ -1,4 +1,7 @@
-"""The dot products of pairs of rows from two tables, which is the gradient in a sum's weights."""
+"""SDDMM on a CPU: the dot product of one row from each of two tables, for each edge.
+
+It is the gradient of an SpMM with respect to its weights.
+"""
 
 import functools
 from typing import Any
@@ -25,15 +28,15 @@ from jaxops._kernels.terms import Terms
 from jaxops._math.dtypes import working_dtype
 
 _LANES = 32
-"""The running sums of one product. The number is the same on every processor, as is their order."""
+"""Accumulators per dot product. Their number and order are the same on every processor."""
 _CHUNK = 64 * _LANES
-"""The most columns that they take. The sums of a longer row's chunks are added in float64."""
+"""The most columns per round of accumulation. A longer row's chunks are added in float64."""
 _PREFETCHED_BYTES = 1024
 """The processor's own prefetcher finds the rest of a longer row."""
 
 
 def _across(x: Array) -> Array:
-    """The sum of a vector's lanes, by halves."""
+    """The sum of a vector's lanes, by repeated halving."""
     padding = 2 ** (x.size - 1).bit_length() - x.size
     x = lax.concatenate([x, np.zeros(padding, x.dtype)], 0) if padding else x
     while x.size > 1:

@@ -1,4 +1,4 @@
-"""The loop of every elementwise kernel."""
+"""The vectorised, multithreaded loop that runs an elementwise formula on a CPU."""
 
 import dataclasses
 import functools
@@ -17,18 +17,19 @@ from jaxops._kernels.cpu.tasks.program import Buffer, Phase, divide, each, loop,
 from jaxops._kernels.parts import Formula, Parts, evaluate, is_complex
 
 _SHARE_OF_REGISTERS = 8
-"""A vector of float32 fills one in this many registers, whose chains of operations overlap."""
+"""A float32 vector takes one in this many of the registers, whose dependency chains overlap."""
 _TASK_BYTES = 2**16, 2**19
-"""The least and the most that a task reads and writes. For `polar`, the least takes 5 µs."""
+"""The fewest and most bytes that a task reads and writes. For `polar`, the least takes 5 µs."""
 _ONE_THREAD_BYTES = 2**19
 """Less traffic does not repay waking other threads."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Stages:
-    """A formula in two stages. The loop runs `first` one vector ahead of `second`.
+    """A formula for software pipelining: the loop runs `first` one vector ahead of `second`.
 
-    A core overlaps only nearby operations, so two short chains of them run faster than a long one.
+    A core overlaps only nearby operations, so two short dependency chains run faster than a long
+    one.
 
     Attributes:
         first: ``first(target, *operands)`` gives any pytree of vectors.

@@ -1,4 +1,4 @@
-"""How the CPU's kernel cuts up a Fourier sum. It depends on the shapes, and not on the cores."""
+"""Chooses the cache blocking of the CPU's Fourier sum, from the shapes and not the core count."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jaxops._core.target import Processor
 
 MOST_DIMENSIONS = 256
-"""Whole points are kept on the stack."""
+"""The limit exists because all the coordinates of a point are kept on the stack."""
 
 _ROW_BYTES = 2**16
 """The stack memory for a block's frequencies, and again for a tile's points."""
@@ -15,20 +15,20 @@ _TILE_BYTES = 2**13
 _SUM_BYTES = 2**13
 """The size of the real parts of a block's sums. Its coefficients may take twice that."""
 _CHAIN = 64
-"""The most terms that are added one after another, without carrying their rounding errors."""
+"""The most terms that are added sequentially without compensation."""
 _CHANNELS, _FREQUENCIES, _POINTS = 32, 256, 512
-"""The most of each in a block or a tile. The work that they share is then small beside theirs."""
+"""The most of each in a block or a tile. That is enough to amortise the work that they share."""
 _TASK_WORK = 2**18
 """The least work for a task, in operations on one lane. With AVX2 it took 5 µs."""
 _TASKS = 8, 128
-"""Work for fewer tasks stays on one thread. More tasks would balance no better."""
+"""The fewest and most tasks. Less work stays on one thread, and more tasks balance no better."""
 
 
 class Problem(NamedTuple):
     """The sizes of a sum.
 
     Attributes:
-        itemsize: that of the real part of a result.
+        itemsize: the size in bytes of the real part of a result.
         coordinate_bytes: the stack memory for one coordinate of a point or a frequency.
     """
 
@@ -64,12 +64,12 @@ class Blocking(NamedTuple):
 
 
 def power_of_two(count: int) -> int:
-    """The least that is not below `count`."""
+    """The least power of two that is not below `count`."""
     return 1 << (count - 1).bit_length()
 
 
 def _even(count: int, most: int, multiple: int = 1) -> Any:
-    """A size for equal blocks, of up to `most` or else one multiple."""
+    """A size for equal blocks, a multiple of `multiple` that is at most `most` if possible."""
     blocks = math.ceil(count / (max(most // multiple, 1) * multiple))
     return math.ceil(count / blocks / multiple) * multiple
 
@@ -84,7 +84,7 @@ def choose(problem: Problem, processor: Processor) -> Blocking:
     def lanes_for(count: int) -> int:
         return min(full, power_of_two(count))
 
-    # Points in a vector need a sum across it for each tile, which costs about one more step.
+    # Vectorising over points needs a horizontal sum for each tile, which costs about one more step.
     steps_across_points = frequencies * (math.ceil(points / full) + math.ceil(points / _POINTS))
     across_points = steps_across_points < points * math.ceil(frequencies / full)
     own_channels = _even(channels, _CHANNELS)

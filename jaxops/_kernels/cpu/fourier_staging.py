@@ -36,7 +36,7 @@ def _rounded_up(count: Any, multiple: int) -> Any:
 
 
 class Range:
-    """Number `number` of the ranges of `most` that cover `total` points, frequencies or channels.
+    """Chunk `number`, when `total` points, frequencies or channels are cut into chunks of `most`.
 
     Attributes:
         first: where it starts.
@@ -57,7 +57,7 @@ class Range:
         self._is_even = total % max(self.step, lanes) == most % self.step == 0
 
     def columns(self, array: Buffer, row: Any, at: Any, width: int) -> list[Array]:
-        """A step of an array of the shape ``(rows, total, width)``. Zeros follow the range."""
+        """Loads `step` members of a ``(rows, total, width)`` array, zero-padded past the range."""
         size, start = self.step * width, (row * self.total + self.first + at) * width
 
         def partial() -> Array:
@@ -94,7 +94,7 @@ def number_types(method: Steps, dtypes: tuple[np.dtype, ...]) -> list[np.dtype]:
 
 
 class Coordinates:
-    """A range of points or frequencies on the stack, as the numbers of one method.
+    """A range of points or frequencies on the stack, encoded by `method.numbers`.
 
     The parts have the shape ``(batch, groups, total, group)``. Code for the dimensions of a group
     is unrolled, and the groups are a loop.
@@ -126,7 +126,7 @@ class Coordinates:
         return loop(0, self.groups, of_group, carry)
 
     def fill_and_bound(self) -> Array:
-        """Reads the range, and gives a float32 bound on its coordinates. It passes a NaN on."""
+        """Reads the range, and gives a float32 bound on its coordinates. NaN propagates."""
 
         def visit(_: Any, parts: Parts, largest: Array) -> Array:
             size = functools.reduce(lax.add, (lax.abs(part.astype(np.float32)) for part in parts))

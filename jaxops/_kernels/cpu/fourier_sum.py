@@ -1,11 +1,13 @@
-"""A Fourier sum, one small tile of its matrix of phases at a time.
+"""A direct non-uniform Fourier sum on a CPU, one small tile of its phase matrix at a time.
 
-A vector holds several frequencies for one point, or, where those are few, several points for one
-frequency. A tile passes through three short loops, which find its fractions of a turn, their cos
-and sin, and each channel's products with those. It stays in the first-level cache meanwhile.
+A vector holds several frequencies for one point, or, where the frequencies are few, several points
+for one frequency. A tile passes through three short loops, which reduce its phases modulo one turn,
+take their cos and sin, and multiply those by each channel's coefficients. The tile stays in the L1
+cache meanwhile.
 
-Each tile takes the cheapest method that is exact for its own phases. Where the frequencies alone
-give too few tasks, the points are split as well, and a second phase adds the partial sums in order.
+Each tile takes the cheapest method that is exact for its own phases. Where splitting the
+frequencies gives too few tasks, the points are split as well, and a second pass adds the partial
+sums in order.
 """
 
 import functools
@@ -69,7 +71,7 @@ def _sum_of_lanes(x: Array) -> Array:
 
 
 def _find_turns(x: Coordinates, freq: Coordinates, first: Any, turns: Buffer) -> None:
-    """The fractions of the tile that starts at frequency `first`."""
+    """Computes the reduced phases of the tile that starts at frequency `first`."""
     method, lanes = x.method, x.own.lanes * freq.own.lanes
 
     def step(point: Any) -> None:
@@ -119,7 +121,11 @@ class _Block:
             matrix.store(row, first, value)
 
     def _fill_general(self, x: Coordinates) -> None:
-        """A fraction of a turn cannot be NaN, so this also spoils the sums that should be."""
+        """Loads the operands for the general method, and puts NaN in the sums that must have it.
+
+        A reduced phase is an integer, so it cannot carry the NaN from a coordinate that is not
+        finite.
+        """
 
         def is_bad(parts: Parts) -> Array:
             return functools.reduce(lax.bitwise_or, (part - part != 0 for part in parts))
@@ -134,7 +140,7 @@ class _Block:
         self.general.fill(spoil, None)
 
     def _turns_of(self, points: Range, turns: Buffer) -> Any:
-        """Loads the points, and gives a function that finds their turns from a first frequency."""
+        """Loads the points. Returns a function that reduces a tile's phases, given its start."""
         general = Coordinates(self.methods.general, self.x, self.member, points)
         fits: Any = False
         if self.methods.cheap:

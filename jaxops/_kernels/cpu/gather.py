@@ -1,4 +1,4 @@
-"""gather as a move of bytes, whatever their dtype."""
+"""The CPU's gather kernel, which copies rows as raw bytes, whatever their dtype."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ from jaxops._kernels.cpu.tasks.program import Buffer, Phase, branch, divide, eac
 from jaxops._math.indexing import Extents, Resolver
 
 _TASK_BYTES = 2**17
-"""About how much a task moves. An index costs as much as 16 bytes more."""
+"""About how many bytes a task copies. Each index counts as 16 more bytes."""
 _BLOCK_BYTES = 256
 
 
@@ -30,7 +30,7 @@ def _kernel(
     filled = np.resize(np.frombuffer(fill, word), columns.length)
 
     def of_slice(first: Any, stop: Any, number: Any) -> None:
-        """Moves those rows of a slice that lie in a range of all the result's rows."""
+        """Copies the rows of one slice that lie in ``[first, stop)`` of the result's flat rows."""
         listed = (divide(number, outer)[0] - number) * count
 
         def position_of(row: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Reads a grid between its samples."""
+"""The CPU kernel that interpolates a grid at scattered points."""
 
 import dataclasses
 import functools
@@ -34,12 +34,12 @@ from jaxops._math.lattice import Lattice, Order, Place, filled
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """How the kernel works.
+    """The configuration of the kernel.
 
     Attributes:
         share: about how many points a task takes.
-        tiles: if given, the points are read in the order of these tiles, which suits the caches.
-        unrolled: the most loads in straight code.
+        tiles: if given, the points are read in the order of these tiles, for cache locality.
+        unrolled: the most loads that are unrolled.
         across_points: whether a vector holds several points, and not one point's taps. That suits
             very few taps and channels. The points are then read in their own order.
     """
@@ -52,7 +52,7 @@ class Reading:
 
 @dataclasses.dataclass(frozen=True)
 class _Reader:
-    """Finds the values of one point, whose grid starts at the offset `first`."""
+    """Interpolates at one point, whose grid starts at the offset `first`."""
 
     reading: Reading
     lattice: Lattice
@@ -86,7 +86,7 @@ class _Reader:
         )
 
     def by_taps(self, length: int, unrolled: int) -> Callable[[Any], list[Array]]:
-        """Finds `length` channels of each order from a column on, with a load for each tap."""
+        """Returns a function that sums `length` channels from a column on, with a load per tap."""
         axes = list(map(self._axis, range(self.lattice.rank)))
 
         def read(column: Any) -> list[Array]:

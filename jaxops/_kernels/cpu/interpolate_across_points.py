@@ -1,4 +1,4 @@
-"""Reads a grid with very few taps and channels, with several points in each vector."""
+"""CPU interpolation for very few taps and channels, which is vectorised across points."""
 
 import functools
 from typing import Any

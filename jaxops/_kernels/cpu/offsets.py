@@ -1,4 +1,4 @@
-"""The group of each index, from the offsets at which the groups start."""
+"""Expands CSR row offsets into a segment id for each element."""
 
 import math
 from typing import Any
@@ -50,6 +50,6 @@ def _kernel(_: Processor, offsets: Buffer, ids: Buffer) -> list[Phase]:
 
 
 def segment_ids(target: Target, offsets: Array, *, length: int) -> Array:
-    """For each of `length` places, the number of the last offset that is not beyond it."""
+    """For each of `length` positions, the index of the last offset that is not beyond it."""
     result = jax.ShapeDtypeStruct((*offsets.shape[:-1], length), np.int32)
     return launch(target, _kernel, offsets, [result])[0]

@@ -1,6 +1,7 @@
-"""Reduces narrow rows without a sort. Each task scatters its entries into a table of its own.
+"""A scatter-reduction of narrow rows without a sort. Each task scatters into a private table.
 
-A sum's tables are float64, so it does not drift. They are added in a fixed order.
+The private tables of a sum are float64, which limits rounding error. They are merged in a fixed
+order.
 """
 
 import dataclasses
@@ -45,9 +46,9 @@ _MERGED_ELEMENTS = 2**15
 
 @dataclasses.dataclass(frozen=True)
 class Shares:
-    """The entries of each outer slice and member of the batch are cut into `parts`.
+    """How the work is split: each outer slice of each batch member has `parts` tasks.
 
-    If that is 1, up to `tables` tasks each take several members, one after another.
+    If `parts` is 1, up to `tables` tasks each take several members, one after another.
     """
 
     parts: int
@@ -157,12 +158,13 @@ def reduce(
 ) -> Array:
     """The ``(outer, batch, size, width)`` results for ``(batch, count)`` targets.
 
-    They have the shape of `result`, which is their type, or a table to add a sum to.
+    `result` is either a `ShapeDtypeStruct` or a table to add a sum to, and gives the output's
+    shape.
     """
     members, is_complex = len(terms.table) * len(targets), result.dtype.kind == "c"
     real = np.finfo(result.dtype).dtype if is_complex else result.dtype
     sums = result.size // members * (1 + is_complex)
-    # Two lines of padding keep the tasks apart, and their tables out of the same cache sets.
+    # Two cache lines of padding prevent false sharing, and keep the tables in different cache sets.
     tables = jax.ShapeDtypeStruct(
         (members * shares.parts if shares.parts > 1 else min(members, shares.tables), sums + 32),
         sum_dtype(reduction, working_dtype(real)),

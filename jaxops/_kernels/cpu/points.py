@@ -1,4 +1,4 @@
-"""Finds the places of points in a grid, a vector of points at a time."""
+"""Locates points in a grid, a vector at a time, and sorts them by tile, for the CPU's kernels."""
 
 import dataclasses
 import math
@@ -27,13 +27,13 @@ from jaxops._math.indexing import Resolver
 from jaxops._math.lattice import Lattice, Place
 
 BLOCK, LANES = 128, 16
-"""How many points are located before they are used, and how many at once."""
+"""The points in a block, which is located before it is used, and the points in a vector."""
 _AHEAD = 16
-"""How many points ahead the coordinates of a sorted list are fetched."""
+"""How many points ahead the coordinates of a sorted list are prefetched."""
 
 
 def counted_loop(count: Any, step: Callable[[Any, Any], Any], carry: Any) -> Any:
-    """A `Loop`."""
+    """The `lattice.Loop` of a CPU kernel."""
     count = count if isinstance(count, int) else count.astype(np.int64)
     return loop(np.int64(0), count, step, carry)
 
@@ -90,7 +90,7 @@ class Points:
         each(0, count, locate, LANES)
 
     def places(self, k: Any, lanes: int | None = None) -> list[Place]:
-        """Those of one point of the present block, or of a vector of them."""
+        """The places of one point of the current block, or of a vector of them."""
         return jax.tree.map(lambda buffer: buffer.load(k, lanes), self._places)
 
     def in_blocks(
@@ -133,8 +133,8 @@ class Points:
 class Tiles:
     """Cuts the values of `Place.last` along each axis into `counts` nearly equal ranges.
 
-    Points are sorted by their tile, and then by which of its `slices` along the first axis they
-    lie in, which keeps the cells that they touch in the first cache.
+    Points are sorted by their tile, and then by which of its `slices` along the first axis they lie
+    in, which keeps the cells that they touch in the L1 cache.
     """
 
     counts: tuple[int, ...]
@@ -153,7 +153,7 @@ class Tiles:
         return Resolver(batch * self.count * self.slices)
 
     def key(self, lattice: Lattice, batch: int, member: Array, places: Sequence[Place]) -> Array:
-        """What the points are sorted by. For one that misses the grid it is beyond all others."""
+        """The sort key of each point. A point that misses the grid sorts after all others."""
 
         def share(axis: int, count: int) -> Array:
             reach = lattice.reach(axis)
@@ -170,7 +170,7 @@ class Tiles:
         return key
 
     def sort(self, target: Target, lattice: Lattice, parts: Sequence[Array], dtype: Any) -> Order:
-        """Calls with the same points and tiles share this work."""
+        """Sorts the points by tile. Calls with the same points and tiles share the sort."""
         batch, count, _ = parts[0].shape
         kind, resolve = jax.ShapeDtypeStruct((batch * count,), np.int32), self.resolver(batch)
         [keys] = launch(target, _find_keys, list(parts), [kind], self, lattice, np.dtype(dtype))

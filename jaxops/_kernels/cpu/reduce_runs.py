@@ -1,8 +1,10 @@
-"""A segmented reduction: each run of entries with one row is reduced in registers.
+"""A segmented reduction on a CPU, which serves sorted scatters and SpMM.
 
-The rows are shared out so that each task has about as much to read and write. So that a long run
-does not fall to one task, the list is also cut into spans of one length. A first phase reduces each
-span that lies within one run, and the run's own task then reads one row for it.
+A *run* is a segment: the consecutive entries that go to one row of the result. Each run is reduced
+in registers. The rows are partitioned so that each task has about as much to read and write. To
+balance skewed indices, the list is also cut into *spans* of one length. A first phase reduces each
+span that lies within one run, and the task that owns the run then reads one partial result for that
+span.
 """
 
 import dataclasses
@@ -43,19 +45,19 @@ _CHUNK = 64
 """The most terms of a running float32 sum, which is then off by 6e-7 at worst. The sums of a longer
 run's chunks are added in float64."""
 _LANES = 32
-"""The end of a run is sought in this many entries at a time."""
+"""The end of a run is searched for in this many entries at a time."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Shares:
-    """About how many `tasks` share the work, and the entries in a `span`: 64 times a power of 2."""
+    """The approximate number of `tasks`, and the entries in a `span`: 64 times a power of 2."""
 
     tasks: int
     span: int
 
 
 class _Bags:
-    """Runs of one length, in the order of their rows."""
+    """Runs of equal length in the order of their rows, as in an embedding bag."""
 
     start = 0
 
@@ -89,7 +91,7 @@ class _Runs(Sorted):
         return self.length
 
     def first_row(self, part: Any, parts: int, writes_all: bool) -> Any:
-        """Where one of several equal parts of the work begins. A row costs as much as an entry."""
+        """The first row of one of `parts` equal shares. A row costs as much as an entry."""
         if isinstance(part, int):
             return part * self.size // parts
         goal = divide(part * (self.length + self.size * writes_all), parts)[0]
@@ -114,14 +116,14 @@ class _Runs(Sorted):
 
 
 class _Reducer:
-    """What one task does."""
+    """The body of a task, in either phase."""
 
     def __init__(self, reader: Reader, runs: Any, span: int, spans: Buffer | None) -> None:
         self.reader, self.runs, self.span, self.spans = reader, runs, span, spans
         self.columns, self.table = reader.columns, reader.terms.table
 
     def _fold(self, outer: Any, row: Any, first: Any, stop: Any, column: Any) -> Array:
-        """The running reduction of a stretch of the list, for one block of columns."""
+        """The sequential reduction of a range of the list, for one block of columns."""
 
         def step(at: Array, total: Array) -> Array:
             self.runs.prefetch(self.reader, outer, at, column)
@@ -145,7 +147,10 @@ class _Reducer:
     def reduce(
         self, outer: Any, row: Any, first: Any, stop: Any, column: Any, spans: Buffer | None
     ) -> Array:
-        """The same without drift. The stretch's whole spans are read from `spans`, if given."""
+        """Like `_fold`, but by chunks, which bounds the rounding error of a long range.
+
+        The partial results of whole spans are read from `spans`, if it is given.
+        """
         reduction, working, length = self.reader.reduction, self.reader.working, self.columns.length
         if self.runs.longest <= _CHUNK:
             return self._fold(outer, row, first, stop, column)
@@ -281,8 +286,8 @@ def reduce_runs(
 ) -> Array:
     """The table of the ``(outer, size, width)`` results, in the shape of `result`.
 
-    That is its type, or a table to add a sum to. Without an `order`, the entries are `size` bags of
-    one length.
+    `result` is either a `ShapeDtypeStruct` or a table to add a sum to. Without an `order`, the
+    entries form `size` bags of equal length.
     """
     outer, _, width = terms.table.shape
     length = (order.given if order else terms.sources).size

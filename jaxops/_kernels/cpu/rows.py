@@ -1,4 +1,4 @@
-"""How the CPU's kernels read rows: in blocks of columns that fit the vector registers."""
+"""Loads the rows of a table for the CPU's kernels, in column blocks that fit the registers."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ CACHED_BYTES = 2**18
 
 
 def load_offset(buffer: Buffer, at: Any) -> Array:
-    """An integer as an offset."""
+    """Loads an integer and widens it to an int64 offset."""
     return lax.convert_element_type(buffer.load(at), np.int64)
 
 
@@ -31,12 +31,12 @@ def is_below(offset: Array, size: Any) -> Array:
 
 
 def prefetch_distance(row_bytes: int) -> int:
-    """How many rows ahead to prefetch, so that about 8 KiB are on their way."""
+    """How many rows ahead to prefetch, so that about 8 KiB are in flight."""
     return min(32, max(2, 2**13 // row_bytes))
 
 
 def sum_dtype(reduction: str, working: np.dtype) -> np.dtype:
-    """The dtype in which a reduction of any length does not drift."""
+    """The accumulator dtype for a reduction of any length: float64 for a float32 sum."""
     return np.dtype(np.float64) if reduction == "sum" and working == np.float32 else working
 
 
@@ -45,7 +45,7 @@ def combine(reduction: str, a: Array, b: Array) -> Array:
 
 
 def load_pairs(table: Buffer, offset: Any, length: int) -> Array:
-    """An even number of bfloat16 as float32: those in even places, and then those in odd ones.
+    """Loads an even number of bfloat16 as float32: first the even positions, then the odd ones.
 
     That takes half the instructions that keeping their order would.
     """
@@ -101,7 +101,7 @@ class Columns:
         return stretch * self._stretch + first, np.arange(self.length, dtype=np.int32) >= repeated
 
     def spread(self, factors: Buffer, row: Any, column: Any, dtype: np.dtype) -> Array:
-        """For a block: the row of a table that has a number for each of some equal parts."""
+        """Broadcasts a row of `factors`, with one number per group of columns, over a block."""
         parts = factors.shape[-1]
         part_width = self.width // parts
         first = row * parts + (divide(column, part_width)[0] if parts > 1 else 0)
@@ -119,11 +119,11 @@ class Columns:
 
 
 class Reader:
-    """Adds the terms of entries to a block of a row.
+    """Loads an entry's term, one block of columns at a time, with its weight and its mask of ties.
 
     Attributes:
         working: the dtype of a term.
-        identity: a block that has no terms.
+        identity: a block filled with the reduction's identity.
         distance: how many entries ahead to prefetch.
     """
 
@@ -148,11 +148,11 @@ class Reader:
         self._pairs = not whole and is_one_head and can_pair(terms, length, self.working)
 
     def in_order(self, block: Array) -> Array:
-        """A block of terms, or of their sums, with its columns in their own order."""
+        """A block of terms, or of their sums, with the column order of `load_pairs` undone."""
         return block.reshape(2, -1).T.reshape(-1) if self._pairs else block
 
     def prefetch(self, outer: Any, entry: Callable[[], Array], column: Any) -> None:
-        """Starts to fetch a block of the source of ``entry()``, unless the table is small."""
+        """Prefetches a block of the source of ``entry()``, unless the table is small."""
         terms = self.terms
         if terms.table.size * terms.table.dtype.itemsize > CACHED_BYTES:
             source = load_offset(terms.sources, entry()) if terms.sources else entry()

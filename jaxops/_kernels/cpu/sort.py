@@ -1,7 +1,7 @@
-"""Puts entries in the order of their rows, by a stable radix sort.
+"""A parallel, stable radix sort of entries by the row that they go to.
 
-It first looks whether they are in order already, and then moves nothing. So sorted ids are quick
-without a promise, and a false promise does no harm.
+It first checks whether the entries are already sorted, and if so moves nothing. So sorted ids are
+fast without `indices_are_sorted`, and a false promise does no harm.
 
 The ids may be a NumPy array that JAX shares with the caller, who may refill it during the call. The
 order is then meaningless, so no address may rely on it.
@@ -36,7 +36,7 @@ from jaxops._math.indexing import Resolver
 
 _LANES = 16
 _FIRST_CACHE_ENTRIES, _CACHED_ENTRIES = 2**12, 2**17
-"""Lists of these lengths stay in a core's first cache, and in its second."""
+"""Lists of these lengths stay in a core's L1 cache and in its L2 cache."""
 
 
 class Order(NamedTuple):
@@ -44,10 +44,10 @@ class Order(NamedTuple):
 
     Attributes:
         given: the index of each entry.
-        start: one number. If the entries were in order, it is how many dropped ones lead them, and
-            the last two arrays hold nothing. Otherwise it is -1.
+        start: one number. If the entries were already sorted, it counts the dropped entries at the
+            front, and `rows` and `entries` are not written. Otherwise it is -1.
         rows: the rows in ascending order.
-        entries: the entry that each of those came from.
+        entries: the original position of each sorted entry.
     """
 
     given: Any
@@ -70,12 +70,12 @@ def load_rows(buffer: Buffer, resolve: Resolver, at: Any, count: int | None = No
 
 
 def _load_place(buffer: Buffer, at: Any, length: int) -> Array:
-    """A place in a list of this length, whatever the buffer holds."""
+    """Loads a position, clamped into a list of this length whatever the buffer holds."""
     return lax.min(buffer.load(at).astype(np.uint32), np.uint32(length - 1)).astype(np.int64)
 
 
 class Sorted:
-    """Reads an `Order` inside a kernel. The sorted list has places `at`, from `start` on."""
+    """Reads an `Order` inside a kernel. `at` is a position in the sorted list, from `start` on."""
 
     def __init__(self, order: Order, resolve: Resolver) -> None:
         self.order, self.resolve, self.size = order, resolve, resolve.size
@@ -85,7 +85,7 @@ class Sorted:
         self.rows = either(self.is_moved, order.rows, order.given)
 
     def row(self, at: Any) -> Any:
-        """The row at a place. It is `size` for a dropped entry, and at the end of the list."""
+        """The row at a position. It is `size` for a dropped entry, and at the end of the list."""
         return branch(
             at < self.length, lambda: load_rows(self.rows, self.resolve, at), lambda: self.size
         )
@@ -95,7 +95,7 @@ class Sorted:
         return branch(self.is_moved, lambda: _load_place(entries, at, self.length), lambda: at)
 
     def bisect(self, is_before: Callable[[Array, Array], Array]) -> Array:
-        """The first place where ``is_before(at, row)`` does not hold."""
+        """The first position where ``is_before(at, row)`` does not hold."""
         rows, resolve = self.rows, self.resolve
         return bisect(
             self.start, self.length, lambda at: is_before(at, load_rows(rows, resolve, at))
@@ -105,7 +105,7 @@ class Sorted:
         return self.bisect(lambda _, own: own < row)
 
     def prefetch(self, reader: Reader, outer: Any, at: Array, column: Any) -> None:
-        """Starts to fetch a block of a later entry's term, and the lists of a still later one."""
+        """Prefetches a later entry's term, and the source and weights of a still later entry."""
         terms = reader.terms
 
         def prefetch_lists() -> None:
@@ -123,9 +123,9 @@ class Sorted:
 
 @dataclasses.dataclass(frozen=True)
 class Sort:
-    """A task takes one of `chunks` parts of the list, and a pass sorts by up to `bits` bits.
+    """The sort's configuration: `chunks` tasks, and digits of up to `bits` bits for each pass.
 
-    The last `skipped` bits of the rows are left out of order.
+    The low `skipped` bits of the rows are not sorted.
     """
 
     chunks: int
@@ -134,12 +134,12 @@ class Sort:
 
     @classmethod
     def of(cls, entries: int, size: int, skipped: int = 0, in_order: bool = False) -> "Sort":
-        """The quickest sort of rows below `size`. `in_order` says that they probably are."""
+        """The fastest sort of rows below `size`. `in_order` says they are probably sorted."""
         bits = (-(-size >> skipped)).bit_length()
-        # Threads would need a second pass for many bits.
+        # With this many bits, several threads could need two passes where one thread needs one.
         if entries <= 2**17 and 9 < bits <= min(16, entries.bit_length() + 1):
             return cls(1, bits, skipped)
-        # Entries that are in order are only looked at, which is too quick to be worth many threads.
+        # Entries that are in order are only checked, which is too quick to be worth many threads.
         chunks = min(math.ceil(entries / (2**17 if in_order else 2**14)), 64)
         # Threads would share cache lines if a chunk had few entries for each digit.
         return cls(chunks, min(11, max(8, (entries // chunks).bit_length() - 6)), skipped)
@@ -174,7 +174,7 @@ def _sort(
         return lax.min(chunk * share, length), lax.min(chunk * share + share, length)
 
     def find_falls(chunk: Any) -> None:
-        """Counts the entries whose row is below the one before, and adds up their places."""
+        """Counts the descents, where a row is below the one before, and sums their positions."""
 
         def step(lanes: int, at: Array, sums: list[Array]) -> list[Array]:
             falls = load_rows(given, resolve, at, lanes) < load_rows(given, resolve, at - 1, lanes)
@@ -195,7 +195,7 @@ def _sort(
         zeros = np.zeros(2, np.int32)
         sums = loop(0, chunks, lambda k, sums: sums + counts.load(k * radix, 2), zeros)
         falls, place = sums[0], sums[1]
-        # One fall may end the dropped entries that lead the list.
+        # One descent is allowed if it ends the dropped entries at the front of the list.
         is_sorted = falls <= (load_rows(given, resolve, 0) == size).astype(np.int32)
         start.store(0, jnp.where(is_sorted, place, -1))
 
@@ -212,7 +212,7 @@ def _sort(
         each(*bounds(chunk), step)
 
     def move(number: int, old: tuple, new: tuple, chunk: Any) -> None:
-        # Only one chunk may have a radix that is too large for the stack.
+        # Only a sort with a single chunk may have a radix that is too large for the stack.
         places = counts if chunks == 1 else local(radix, np.int32, counts.faults)
         lanes = min(radix, _LANES)
 
@@ -233,7 +233,7 @@ def _sort(
             row = load_rows(old[0], resolve, at)
             place = _load_place(places, digit := digit_of(number, row), length)
             places.store(digit, place + 1)
-            # Stores wait for each other's lines, so each list's next line is fetched ahead.
+            # Stores stall on one another's cache misses, so each list's next line is prefetched.
             for buffer in new if length > _CACHED_ENTRIES else ():
                 buffer.prefetch(place + _LANES)
             new[0].store(place, row)

@@ -1,9 +1,13 @@
-"""Adds the values of points to the cells around them, in a fixed order.
+"""Deterministic spreading on a CPU: adds the value of each point to the grid cells around it.
 
 The points are sorted by tile. A task sums one tile's points into a *patch* of float64, which is the
-tile with a margin for the taps, and then adds that to the grid. The patches of neighbouring tiles
-overlap, so they take turns, like the colours of a chessboard. A crowded tile would hold the others
-up. So each *piece* of the sorted list that lies wholly in one tile gets its patch beforehand.
+tile with a margin (halo) for the taps, and then adds the patch to the grid. The patches of
+neighbouring tiles overlap, so the tiles are coloured like a chessboard, and one colour runs at a
+time.
+
+A tile with many points would unbalance the tasks. So the sorted list is also cut into subproblems
+of equal length, called *pieces*. An earlier phase computes a patch for each piece that lies wholly
+in one tile.
 """
 
 import dataclasses
@@ -41,17 +45,17 @@ from jaxops._math.lattice import Lattice, Order, Place, digits
 _SUMS = np.dtype(np.float64)
 _LANES = 8
 STACK_BYTES = 2**18
-"""A larger patch does not lie on the stack, but after those of the pieces."""
+"""The largest patch on the stack. A larger one follows the pieces' patches in scratch memory."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Spreading:
-    """How the kernel works.
+    """The configuration of the kernel.
 
     Attributes:
         tiles: along each axis there is one, or an even number that are no shorter than the margin.
         channels: how many real numbers of each cell a patch holds.
-        piece: the length of a piece.
+        piece: the number of points in a subproblem.
         tasks: the most tasks of one colour.
     """
 
@@ -61,7 +65,7 @@ class Spreading:
     tasks: int = 256
 
     def sides(self, lattice: Lattice) -> list[int]:
-        """Those of a patch."""
+        """The side lengths of a patch."""
         counts = enumerate(self.tiles.counts)
         return [math.ceil(lattice.reach(k) / count) + lattice.taps - 1 for k, count in counts]
 
@@ -74,7 +78,7 @@ class Spreading:
 
 
 class _Patch:
-    """The sums of some channels, from `column` on, around one tile of the batch."""
+    """The float64 accumulator for one tile and its margin, for the channels from `column` on."""
 
     def __init__(
         self, spreading: Spreading, lattice: Lattice, tile: Any, column: Any, sums: Buffer
@@ -121,7 +125,7 @@ class _Patch:
         lattice, width, margin = self.lattice, grid.shape[-1], self.lattice.taps - 1
 
         def of_cells(axis: int, start: Any, stop: Any, cell: Any, at: Any) -> None:
-            """A cell is known by the `Place.last` of a point whose first tap it is."""
+            """A cell is indexed by the `Place.last` of a point whose first tap is that cell."""
 
             def of_cell(last: Array) -> None:
                 index, counts = lattice.cell(axis, jnp.int32(last), 0)
@@ -141,7 +145,7 @@ class _Patch:
             start, stop = jnp.int64(self.starts[axis]), jnp.int64(self.stops[axis] + margin)
             if axis < lattice.rank - 1 or self.channels < width:
                 return of_cells(axis, start, stop, cell, at)
-            # The cells that need no resolving are one stretch of memory.
+            # The cells that need no boundary handling are contiguous in memory.
             low, high = lax.max(start, margin), lax.min(stop, lattice.shape[axis] + margin)
             first, own = (cell * lattice.shape[axis] - margin) * width, at - start * width
             of_cells(axis, start, low, cell, at)
@@ -157,7 +161,7 @@ class _Patch:
 
 
 class _Unsorted:
-    """Stands for the `Sorted` points of grids that are one tile each, and so need no sort."""
+    """Replaces `Sorted` when each grid is a single tile, so that its points need no sort."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -233,7 +237,7 @@ def _kernel(
                 tile = tile * size + index * step + offset
             start, stop = (entries.first_of((tile + k) * tiles.slices) for k in (0, 1))
             first, end = divide(start + (piece - 1), piece)[0], divide(stop, piece)[0]
-            # The points before and after those of its whole pieces.
+            # The tile's points before `head` and from `tail` on belong to no whole piece.
             head, tail = branch(
                 first < end, lambda: (first * piece, end * piece), lambda: (stop, stop)
             )

@@ -1,4 +1,4 @@
-"""The taps of a point along the last axis of a grid, with their channels, as one vector."""
+"""Treats a point's taps along the last grid axis, with their channels, as one SIMD vector."""
 
 import operator
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Sorts the points of a grid by the bin of cells that their last taps lie in."""
+"""Bin sort of points on a GPU. A point's bin is the block of grid cells that holds its last tap."""
 
 import dataclasses
 import math
@@ -31,7 +31,7 @@ class Binned(NamedTuple):
     """Points in the order of their bins. Those that miss the grid come last.
 
     Attributes:
-        origins: the number that each had in the batch's flat list.
+        origins: the original index of each point in the batch's flat list.
         lasts, fractions: their `Place`s, as an array for each axis.
         starts: where each bin starts, and then where the last one ends.
     """
@@ -42,7 +42,7 @@ class Binned(NamedTuple):
     starts: Any
 
     def places(self, at: Array) -> list[Place]:
-        """Inside a kernel."""
+        """Loads the places of the sorted point `at`, inside a kernel."""
         return [Place(*a.load(at), *b.load(at)) for a, b in zip(self.lasts, self.fractions)]
 
 

@@ -1,4 +1,7 @@
-"""The dot products of pairs of rows from two tables, which is the gradient in a sum's weights."""
+"""SDDMM on a GPU: the dot product of one row from each of two tables, for each edge.
+
+It is the gradient of an SpMM with respect to its weights.
+"""
 
 import math
 import operator
@@ -23,7 +26,7 @@ _VECTORS = 4
 def dot_rows(first: Terms, second: Terms, dtype: np.dtype) -> Array:
     """The ``(entries, heads)`` products for real tables of the shape ``(size, heads, width)``.
 
-    A product is 0 if either row is outside its table. Only the first may have a zero point.
+    A product is 0 if either row is outside its table. Only the first table may have a zero point.
     """
     tables, rows = (first.table, second.table), (first.sources, second.sources)
     zero_point = first.zero_point

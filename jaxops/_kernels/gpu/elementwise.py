@@ -1,4 +1,4 @@
-"""The tiling of every elementwise kernel."""
+"""The kernel that runs an elementwise formula on a GPU, with vector loads and stores."""
 
 import functools
 import math
@@ -63,7 +63,7 @@ def elementwise(name: str, formula: Formula, *operands: Array) -> Any:
             first = thread.block * tile + thread.lane * width
             process([first + k * LANES * width for k in range(_VECTORS)], width)
 
-        # What is left of an odd size goes to extra blocks, an element to a thread.
+        # The elements after the last full tile go to extra blocks, one element per thread.
         element = full_tiles * tile + (thread.block - full_tiles) * LANES + thread.lane
         if full_tiles:
             thread.when(thread.block < full_tiles, full_tile)

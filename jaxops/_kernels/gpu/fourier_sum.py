@@ -1,8 +1,9 @@
-"""A Fourier sum with the GPU's own sine and cosine.
+"""A direct non-uniform Fourier sum on a GPU, with the hardware's sine and cosine.
 
-A thread keeps a few frequencies in its registers and walks over its share of the points. Where
-the frequencies alone would not fill the card, the points are dealt out in several shares, whose
-sums are added afterwards. Neighbouring threads read the same point, or neighbouring points.
+A thread keeps a few frequencies in its registers and loops over its share of the points. If there
+are too few frequencies to occupy the GPU, the points are split into several interleaved shares,
+whose partial sums are added afterwards. Neighbouring threads read the same point, or neighbouring
+points.
 """
 
 import itertools
@@ -21,10 +22,10 @@ from jaxops._math.fourier_sum import CHUNK, carried
 from jaxops._math.pins import unpinned
 
 MOST_DIMENSIONS = 8
-"""A thread holds whole frequencies in its registers."""
+"""The limit exists because a thread keeps all the coordinates of its frequencies in registers."""
 _REAL = np.dtype(np.float32)
 _THREADS = 2**18
-"""As many threads as an H100 holds at once. With few channels, more of them even out the load."""
+"""About the resident threads of an H100. With few channels, more threads balance the load."""
 
 
 def _share_of_a_thread(method: Method, channels: int) -> tuple[int, int, int]:
@@ -63,7 +64,7 @@ def fourier_sum(method: Method, c: Array, x: Parts, freq: Parts) -> Array:
 
     def work(thread: Thread, number: Array, operands: Any, result: Buffer) -> None:
         column, rest = number % columns, number // columns
-        share, group = rest % shares, rest // shares  # The groups count on through the batch.
+        share, group = rest % shares, rest // shares  # Groups are numbered across the batch.
         member = group // groups
         own = _row(operands["freq"], member * columns + column, outputs * width, freq_rows.dtype)
 

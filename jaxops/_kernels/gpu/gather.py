@@ -1,4 +1,4 @@
-"""gather as a move of bytes, whatever their dtype."""
+"""The GPU's gather kernel, which copies rows as raw bytes, whatever their dtype."""
 
 import functools
 import math
@@ -16,9 +16,9 @@ from jaxops._math.indexing import Extents, Resolver
 _VECTORS = 2
 """Vectors that a thread loads before it stores the first."""
 _ROUND = 16
-"""The same, for a slice that goes through shared memory."""
+"""Loads in flight per thread, for a slice that goes through shared memory."""
 _STAGE_BYTES = 64 * 1024
-"""The most shared memory for a block that leaves three on a multiprocessor of an H100."""
+"""The most shared memory per block that lets three blocks share an SM of an H100."""
 
 
 def obstacle(dtype: np.dtype) -> str | None:
@@ -29,9 +29,10 @@ def obstacle(dtype: np.dtype) -> str | None:
 
 
 def is_staged(extents: Extents, itemsize: int) -> bool:
-    """Whether rows are single words, many of which come from each small slice of the table.
+    """Whether to stage each slice of the table in shared memory.
 
-    Such loads would each take a cache line of their own, so the slice goes through shared memory.
+    That pays if rows are single words and many are read from each small slice. Direct loads would
+    each fetch a separate cache line.
     """
     batch, outer, size, count, width = extents
     row = width * itemsize
@@ -79,7 +80,7 @@ def _direct(
 
 
 def _in_rounds(thread: Thread, items: int, load: Any, store: Any) -> None:
-    """``store(i, load(i))`` for each item, shared out over the block, several loads at a time."""
+    """``store(i, load(i))`` for each item, split over the block, with several loads in flight."""
     tile = _ROUND * LANES
 
     def step(i: Array, _: None) -> None:

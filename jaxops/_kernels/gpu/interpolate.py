@@ -1,4 +1,4 @@
-"""Reads a grid between its samples."""
+"""The GPU kernel that interpolates a grid at scattered points."""
 
 import dataclasses
 import math
@@ -25,14 +25,14 @@ _POWERS = 4
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """How the kernel works.
+    """The configuration of the kernel.
 
     Attributes:
-        channels: how many real numbers of a point a thread finds.
+        channels: how many real numbers of a point a thread computes.
         lanes: 1, or how many threads share a point. Each then takes one tap of the last axis, so
-            that their loads are neighbours. It is a power of two.
-        bins: if given, the points are read in the order of these bins, which suits the caches.
-        unrolled: the most taps in straight code.
+            that their loads coalesce. It is a power of two.
+        bins: if given, the points are read in the order of these bins, for cache locality.
+        unrolled: the most taps that are unrolled.
     """
 
     channels: int

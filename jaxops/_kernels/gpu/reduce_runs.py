@@ -1,10 +1,13 @@
-"""Reduces each run of entries to one row of a table, in a fixed order and without atomics.
+"""A deterministic segmented reduction on a GPU, without atomics, for scatters and SpMM.
 
-A thread takes a few columns of one row, and walks along its run. So that no thread has far to walk
-however skewed the indices, long runs are reduced ahead in levels. A run is cut, from its start,
-into pieces of the first level's span, those into pieces of the next span, and so on. The piece of
-span ``s`` that starts at entry ``p`` is kept in slot ``p // s`` of its level. Pieces do not
-overlap, so no two share a slot.
+A *run* is a segment: the consecutive entries that go to one row of the result. A thread takes a few
+columns of one row, and loops over its run. Long runs are first reduced as a tree of partial
+results, which balances the threads however skewed the indices are.
+
+Each level of the tree has a *span*. A run is cut, from its start, into *pieces* of the first
+level's span, those are grouped into pieces of the next span, and so on. The partial result of the
+piece of span ``s`` that starts at entry ``p`` is stored at index ``p // s`` of its level, which is
+its *slot*. Pieces do not overlap, so no two share a slot.
 """
 
 import functools
@@ -28,9 +31,9 @@ from jaxops._math.dtypes import working_dtype
 from jaxops._math.reductions import Reduction, State, is_tie
 
 _IN_FLIGHT = 32
-"""Elements that a thread loads before it uses the first. More would cost it resident neighbours."""
+"""Elements that a thread loads before it uses the first. More would lower the occupancy."""
 _UNROLL = 4
-"""The most terms that it loads at once, from runs of any length."""
+"""The most terms that a thread loads at once, from runs whose length is not static."""
 
 
 Read = Callable[[Array], list[State]]
@@ -158,7 +161,7 @@ class _Reducer:
         return read
 
     def _add_level(self, level: int, below: Sequence[Any]) -> list[Array]:
-        """Fills the slots of this level that have a piece. The others stay unwritten."""
+        """Computes one level of the tree. A slot that has no piece stays unwritten."""
         shift, lower = self.shifts[level], self.shifts[level - 1] if level else 0
         span, slots, tiling = (
             1 << shift,
@@ -199,7 +202,8 @@ class _Reducer:
     def _fold_pieces(
         self, thread: Thread, read: Read, start: Array, count: Array, states: list[State]
     ) -> Any:
-        """Merges the pieces of a run: all those of the top level, then what each level left."""
+        """Merges a run's partial results from the top level down, each level adding what is
+        left."""
 
         def step(i: Array, states: list[State]) -> list[State]:
             def pick(values: Sequence[int]) -> Array:
@@ -269,6 +273,6 @@ def reduce_runs(
 ) -> list[Array]:
     """An ``(outer, runs.size, width)`` table for each part of the state, rounded once to `dtype`.
 
-    A sum may be added in place to a table `base`. Runs that are found `by_entry` must be.
+    A sum may be added in place to a table `base`. Runs that are found `by_entry` require a `base`.
     """
     return _Reducer(sizes, reduction, terms, runs, dtype).tables(dtype, base)

@@ -1,4 +1,7 @@
-"""Finds the runs of a list of entries: the stretches whose entries go to one row of a table."""
+"""Finds the segment boundaries for a segmented reduction on a GPU.
+
+A *run* is a segment: the consecutive entries that go to one row of the result.
+"""
 
 import dataclasses
 import math
@@ -30,9 +33,10 @@ class Runs:
         rows: the row of each entry, where any number outside the table drops it. None if the runs
             have equal lengths and come in the order of their rows.
         bounds: where each run starts and stops.
-        adjoining: whether each run stops where the next starts, so `bounds` has that only once.
-        by_entry: whether `bounds` has a pair for each entry, and not for each row. Nothing then
-            grows with the table, but rows without entries are never visited.
+        adjoining: whether each run stops where the next starts, so that `bounds` is a vector of CSR
+            offsets.
+        by_entry: whether `bounds` has a pair for each entry, and not for each row. The cost then
+            does not grow with the table, but rows without entries are never visited.
     """
 
     size: int = _static()
@@ -44,7 +48,7 @@ class Runs:
 
     @property
     def tasks(self) -> int:
-        """How many numbers `of_task` takes."""
+        """The number of tasks: one for each row, or with `by_entry` one for each entry."""
         return self.length if self.by_entry else self.size
 
     def _bounds(self, number: Array) -> tuple[Array, Array]:
@@ -64,7 +68,7 @@ class Runs:
         return row, start, jnp.where((start == task) & (row < self.size), stop - start, 0)
 
     def of_entry(self, entry: Array) -> tuple[Array, Array, Array]:
-        """An entry's row, and the start and stop of its run. A dropped entry has an empty one."""
+        """An entry's row, and the start and stop of its run. A dropped entry has an empty run."""
         row = load_offset(self.rows, entry)
         known = jnp.minimum(row, self.size - 1)
         start, stop = self._bounds(entry if self.by_entry else known)
@@ -72,9 +76,9 @@ class Runs:
 
 
 def of_grouped(rows: Array, size: int) -> Runs:
-    """The runs of entries whose equal rows are neighbours. Dropped entries may lie between runs.
+    """The runs, if equal rows are adjacent but maybe unsorted. Dropped entries may lie between.
 
-    Other entries give wrong runs, but ones that lie within the list.
+    If equal rows are not adjacent, the runs are wrong, but still lie within the list.
     """
     vector = math.gcd(rows.size, 16 // rows.dtype.itemsize)
 
@@ -103,7 +107,7 @@ def of_sorted(rows: Array, size: int) -> Runs:
     span, dtype = 2 ** math.ceil(math.log2(rows.size)), np.promote_types(rows.dtype, np.int32)
 
     def work(thread: Thread, pair: Array, buffer: Buffer, starts: Buffer) -> None:
-        # Two searches at once hide half of the wait for each load.
+        # Two searches at once hide half of the load latency.
         searches = [(pair * 0, (2 * pair + k).astype(dtype)) for k in (0, 1)]
         starts.store(2 * pair, sort.count_below(thread, buffer, rows.size, span, searches))
 

@@ -1,9 +1,11 @@
-"""Adds the values of points to the cells around them, in a fixed order and without atomics.
+"""Deterministic spreading on a GPU: adds each point's value to nearby cells, without atomics.
 
 A warp holds one tile of the grid in its registers. Its threads take a nearby point each, and write
-that point's weights along each axis of the tile into shared memory. The whole warp then adds those
-points one after another, and at the end it writes the tile once. A crowded tile is shared among
-warps, whose partial tiles a last kernel adds in float64.
+that point's weights along each axis of the tile into a *record* in shared memory. The whole warp
+then adds those points one after another, and at the end it writes the tile once.
+
+A tile with many points is split into subproblems, called *pieces*, with one warp each. A last
+kernel adds their partial tiles in float64.
 """
 
 import dataclasses
@@ -34,14 +36,14 @@ _IN_FLIGHT = 8
 
 @dataclasses.dataclass(frozen=True)
 class Spreading:
-    """How the kernels work.
+    """The configuration of the kernels.
 
     Attributes:
         lanes: how the threads of a warp are laid out along the axes.
         cells: how many cells a thread holds along each axis.
         channels: how many real numbers of each cell it holds.
         bins: the bins that the points are sorted by.
-        longest: the most candidates that one warp takes.
+        longest: the size of a subproblem, which is the most candidate points that one warp takes.
     """
 
     lanes: tuple[int, ...]
@@ -55,9 +57,9 @@ class Spreading:
         return tuple(map(operator.mul, self.lanes, self.cells))
 
     def record(self, dtype: np.dtype) -> list[int]:
-        """In a point's record: where the weights of each axis start, then its values, and its end.
+        """The offsets in a point's record: of each axis's weights, of its values, and of its end.
 
-        Its length is an odd number of vectors, so that a warp's stores meet no bank conflict.
+        A record is an odd number of vectors long, so that a warp's stores have no bank conflicts.
         """
         vector = VECTOR_BYTES // dtype.itemsize
         lengths = (math.ceil(n / vector) for n in (*self.sides, self.channels))
@@ -132,8 +134,8 @@ class _Warp:
     ) -> list[Array]:
         """The sums of up to one point from each thread."""
         thread = self.thread
-        # A zero weight would spread an infinity or a NaN over the whole tile, so such points go to
-        # the other end of the records, and take a slower loop.
+        # A product with a zero weight would turn an infinity or a NaN into NaN over the whole tile,
+        # so such points go to the other end of the records, and take a slower loop.
         probe = pairwise(operator.add, [x * 0 for x in (*values, *(p.fraction for p in places))])
         is_finite = probe == 0
         ticket = jnp.where(is_finite, np.uint32(1), np.uint32(2**16))
@@ -171,7 +173,7 @@ def _spread_tiles(
     points: Binned,
     pieces: Array | None,
 ) -> list[Array]:
-    """The grid with the first piece of each tile, and then the other pieces."""
+    """Returns the grid with each tile's first subproblem, and the partial tiles of the others."""
     lattice, stored, sides = tiles.lattice, real_view(values.dtype), spreading.sides
     working, extra = working_dtype(stored), 0 if pieces is None else len(pieces)
     channels = Channels(values.shape[-1] * (1 + (values.dtype.kind == "c")), spreading.channels)
@@ -193,7 +195,7 @@ def _spread_tiles(
             is_reached = (mine < count) & warp.is_reached(places)
             row = jnp.where(is_reached, origin * channels.width, 0)
             terms = [x.astype(working) for x in read(row)]
-            # Each step's points are summed on their own first, which bounds the rounding error.
+            # Each step's points form a partial sum first, which bounds the rounding error.
             added = warp.add_points(is_reached, places, order, terms, zeros)
             return list(map(operator.add, sums, added))
 
@@ -223,7 +225,7 @@ def _spread_tiles(
         number = thread.block // channels.groups
         if not extra:
             return of_piece(thread, operands, buffers, number, number * 0)
-        # The pieces of crowded tiles are the longest tasks, so they start first.
+        # The extra subproblems of dense tiles are the longest tasks, so they start first.
         row = operands[2].load(4 * jnp.minimum(number, extra - 1), 2)
         is_extra, (tile, piece) = number < extra, (x.astype(number.dtype) for x in row)
         tile, piece = jnp.where(is_extra, tile, number - extra), jnp.where(is_extra, piece, 0)
@@ -240,7 +242,7 @@ def _spread_tiles(
 
 
 def _add_pieces(tiles: Tiles, pieces: Array, grid: Array, partial_tiles: Array) -> Array:
-    """The blocks for the pieces of a tile share its elements."""
+    """Adds the partial tiles to the grid. The thread blocks of a tile split its elements."""
     width = grid.shape[-1] * (1 + (grid.dtype.kind == "c"))
     length = math.prod(tiles.sides) * width
 

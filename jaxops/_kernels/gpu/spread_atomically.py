@@ -1,4 +1,4 @@
-"""Adds the values of points to the cells around them with atomics, in no fixed order."""
+"""Nondeterministic spreading on a GPU: adds each point's value to nearby cells with atomics."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The tiles of a grid, the sorted points that may reach each, and how crowded tiles are shared."""
+"""Finds the bin-sorted points that may reach each tile, and splits dense tiles into subproblems."""
 
 import dataclasses
 import math
@@ -37,7 +37,7 @@ class Tiles:
         return self.batch * math.prod(self.counts)
 
     def _bins_along(self, axis: int, tile: Any, xp: Any = jnp) -> tuple[Any, Any, Any]:
-        """A tile's first bin, how many go on from it, and how many more from the axis's start."""
+        """A tile's first bin, its count of bins from there, and the count that wrap around."""
         size, side = self.lattice.shape[axis], self.bins.sides[axis]
         top = xp.minimum((tile + 1) * self.sides[axis], size) + (self.lattice.taps - 1)
         first, within = tile * self.sides[axis] // side, xp.minimum(top, self.lattice.reach(axis))
@@ -72,7 +72,7 @@ class Tiles:
         return math.prod(map(along, self.lattice.shape, self.sides, self.bins.sides, self.counts))
 
     def range_of(self, starts: Buffer, tile: Array, number: Array) -> tuple[Array, Array]:
-        """The start and the length of one of a tile's ranges. Spare ones are empty."""
+        """The start and the length of one of a tile's ranges. Unused ranges are empty."""
         key, *own = digits(tile, self.counts)
         spare, *steps = digits(number, self._range_counts)
         exists = spare == 0
@@ -88,10 +88,11 @@ class Tiles:
         return start, stop - start
 
     def extra_pieces(self, starts: Array, points: int, longest: int) -> Array | None:
-        """Cuts each tile's candidates into pieces of `longest`, and lists all but the first ones.
+        """Splits each tile's candidates into subproblems of `longest`, and lists all but the first.
 
-        A row holds the tile, the number of the piece, and how many the tile has in the list. Those
-        of one tile are neighbours, and spare rows are zeros. It is None if no tile can be so long.
+        A row holds the tile, the subproblem's number, the tile's count of rows, and this row's
+        index among them. The rows of one tile are adjacent, and unused rows are zeros. The result
+        is None if no tile can have more than `longest` candidates.
         """
         if points <= longest:
             return None
@@ -134,7 +135,7 @@ class Candidates:
         self.count = thread.shuffle(self._ends, thread.lane * 0 + (self._ranges - 1))
 
     def __getitem__(self, number: Array) -> Array:
-        """The place of a candidate in the sorted list. The whole warp must ask together."""
+        """A candidate's position in the sorted list. The whole warp must call this together."""
         owner = number * 0
         for stride in (self._ranges >> k for k in range(1, self._ranges.bit_length())):
             end = self._thread.shuffle(self._ends, owner + (stride - 1))

@@ -1,4 +1,4 @@
-"""How the kernels of `reduce_runs` share out their work. The figures are from an H200."""
+"""How the kernels of `reduce_runs` map their work to threads. The figures are from an H200."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from jaxops._kernels.gpu.threads.program import VECTOR_BYTES, WARP, Thread
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
-    """The sizes that a tiling is fitted to.
+    """The thresholds from which a tiling is chosen.
 
     Attributes:
         large: a result with fewer elements needs all the threads that it can get, so each takes
@@ -22,14 +22,15 @@ class Sizes:
         turns: the most rows, or parts of rows, that a thread takes in turn if runs are short. All
             but the first find their indices in the cache, which took the gradient of bags in
             bfloat16 from 321 to 248 µs.
-        turn_threads: with fewer threads than this, the few that have long runs would finish long
-            after the rest.
-        streaming_from: a result of this many bytes would push out of the cache the rows that are
-            read many times.
+        turn_threads: the fewest threads that taking turns may leave. With fewer, the threads that
+            have long runs would finish long after the rest.
+        streaming_from: the size in bytes from which a result is written with streaming stores.
+            Ordinary stores would evict the rows that are read many times from the cache.
         cache_bytes: the part of a table that stays in the cache. Strips of this size took the
-            gradient of the experts' combine from 529 to 349 µs. They still helped at 8 times the
-            size.
-        level_bytes: the memory that the levels may take, if the indices and the result take less.
+            gradient of a mixture-of-experts combine from 529 to 349 µs. They still helped at 8
+            times the size.
+        level_bytes: the memory that the tree of partial results may take, if the indices and the
+            result take less.
     """
 
     large: int = 2**22
@@ -116,7 +117,7 @@ class Tiling(NamedTuple):
 
 
 def _strips(sizes: Sizes, work: Work, narrowest: int) -> int:
-    """How many strips, each a multiple of these many bytes, keep often-read rows in the cache."""
+    """How many column strips, each a multiple of `narrowest` bytes, keep reused rows cached."""
     strips, row_bytes = 1, work.width * work.itemsize
     if work.entries < 2 * work.sources or work.head_width % 8:
         return 1
@@ -145,7 +146,7 @@ def for_runs(sizes: Sizes, work: Work, result_itemsize: int) -> Tiling:
 
 
 def level_shifts(sizes: Sizes, work: Work, working_itemsize: int) -> list[int]:
-    """The base-2 logarithm of the span of each level."""
+    """The base-2 logarithm of the span of each level in the tree of partial results."""
     length, row_bytes = work.entries, work.outer * work.width * working_itemsize
     # A short span gives a small problem more threads, and a long one leaves fewer idle.
     span = 32 if length * row_bytes < 2**27 else 64

@@ -1,4 +1,4 @@
-"""The tiling of every elementwise kernel."""
+"""The Pallas kernel that runs an elementwise formula on a TPU, one block of rows at a time."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""gather as a DMA of each row, from the table straight into a block of the result."""
+"""The TPU's gather kernel: one DMA per row, from the table straight into a block of the result."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def obstacle(dtype: np.dtype) -> str | None:
 
 @jax.enable_x64(False)
 def _take(table: Array, rows: Array, fill: np.ndarray) -> Array:
-    """These rows of a matrix, and for a negative row the value whose bits are `fill`."""
+    """Gathers rows of a matrix. A negative index gives the value whose bits are `fill`."""
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import tpu as pltpu
 

@@ -1,4 +1,4 @@
-"""What gather and scatter_add share: arrays as matrices whose rows move one DMA each.
+"""The layout that the TPU's gather and scatter-add share: matrices with one DMA per row.
 
 A DMA can address a single row only if its elements have 32 bits and fill whole lanes. So the
 callers widen narrower dtypes, and a row is padded to a multiple of `LANES` elements.

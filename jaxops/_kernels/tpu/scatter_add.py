@@ -1,7 +1,7 @@
-"""A scatter-add with a fixed order: each table row is summed in float32, then written once.
+"""A deterministic scatter-add on a TPU, as a segmented sum in float32 that writes each row once.
 
-The grid walks the updates in the order of their rows, a chunk at a time. A running sum carries a
-run of one row from chunk to chunk, and leaves for the table where the run ends.
+The Pallas grid walks the updates sorted by row, a chunk at a time. A *run* is the updates of one
+row. Its running sum is carried from chunk to chunk, and is written to the table where the run ends.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Compiles the body of a function to machine code, and loads that into the process."""
+"""Compiles a kernel body to machine code with llvmlite, and loads the code into the process."""
 
 import functools
 import hashlib

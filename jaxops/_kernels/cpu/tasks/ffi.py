@@ -1,4 +1,4 @@
-"""The structures of XLA's foreign function interface that the handler uses.
+"""`ctypes` layouts of the structures in XLA's foreign function interface that the handler uses.
 
 They follow `xla/ffi/api/c_api.h` in `jax.ffi.include_dir()`, and a test compares them with it.
 """

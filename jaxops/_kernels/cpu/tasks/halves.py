@@ -1,7 +1,7 @@
 """Conversions between float32 and the bits of 16-bit floats, in integer operations.
 
-LLVM would call `__truncsfbf2` and its kin for them, and llvmlite has no such functions. None of
-the steps here makes a subnormal float32, which the threads would flush to zero.
+LLVM would call `__truncsfbf2` and similar library functions for them, and llvmlite has no such
+functions. None of the steps here makes a subnormal float32, which the threads would flush to zero.
 """
 
 import jax.numpy as jnp

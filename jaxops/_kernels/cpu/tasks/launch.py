@@ -1,4 +1,4 @@
-"""Launches a CPU kernel, as a custom call."""
+"""Launches a CPU kernel as an XLA custom call, and compiles the kernel when that is lowered."""
 
 import functools
 import mmap
@@ -21,7 +21,7 @@ Kernel = Callable[..., Sequence[Phase]]
 
 
 class _Launch(NamedTuple):
-    """All that decides a kernel's code. `types` are those of the operands and the results."""
+    """The cache key of a kernel's code. `types` has the types of the operands and the results."""
 
     kernel: Kernel
     options: tuple
@@ -42,8 +42,8 @@ def _buffer(address: Array, like: ShapedArray, faults: Buffer | None) -> Buffer:
 def _in_huge_pages(results: Sequence[Buffer]) -> list[Phase]:
     """On Linux, asks for huge pages for results of 4 MiB or more, as NumPy does for its arrays.
 
-    The C library often maps such a block anew for each call, and in small pages the faults can
-    cost more than the kernel.
+    The C library often maps such a block anew for each call, and with small pages the page faults
+    can cost more than the kernel.
     """
     large = [x for x in results if x.size * x.dtype.itemsize >= 2**22]
 
@@ -84,7 +84,7 @@ def _attribute(launch: _Launch) -> bytes:
 
 
 def _before_flattening(value: Any) -> Any:
-    """The same bytes, from before their axes were merged.
+    """The operand as it was before any reshape that merged its axes.
 
     XLA would fuse that reshape with the code that makes the array. That code is then often not
     vectorised, and took ten times as long for the indices of an interpolation.
@@ -110,7 +110,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, launch: _Launch) -> Any:
 _launch_p = Primitive("cpu_kernel")
 _launch_p.multiple_results = True
 _launch_p.def_abstract_eval(lambda *operands, launch: list(launch.types[len(operands) :]))
-mlir.register_lowering(_launch_p, _lower, "cpu", cacheable=False)  # It looks at its operands.
+# The rule inspects the ops that produce its operands.
+mlir.register_lowering(_launch_p, _lower, "cpu", cacheable=False)
 
 
 def launch(

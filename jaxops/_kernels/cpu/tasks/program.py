@@ -1,4 +1,4 @@
-"""What the body of a CPU kernel sees: flat buffers, loops and branches.
+"""The language of CPU kernel bodies: flat buffers, loops, branches and parallel phases.
 
 A body is ordinary JAX code on scalars and short arrays, which become vector registers. Offsets are
 int64. It is traced to one straight list of equations, in which the functions here leave markers
@@ -168,16 +168,16 @@ class Buffer:
         in_vectors(start, stop, lanes, lambda at, n: self.store(at, np.full(n, value)))
 
     def fetch_add(self, offset: Any, value: Any) -> Array:
-        """Adds to an int64 atomically, and gives its value from before."""
+        """Adds to an int64 atomically, and returns its previous value."""
         return _emit("fetch_add", self.address, offset, value, results=[np.int64(0)])[0]
 
     def acquire(self, offset: Any) -> Array:
-        """Reads an int64, and with it all that was written before the `fetch_add` that set it."""
+        """An acquire load of an int64. It sees all writes before the `fetch_add` that set it."""
         return _emit("load", self.address, offset, results=[np.int64(0)], atomic=True)[0]
 
 
 def local(size: int, dtype: DTypeLike, faults: Buffer | None = None) -> Buffer:
-    """A buffer on the thread's stack. Some systems give a thread only 512 KiB of that."""
+    """A buffer on the thread's stack. Some systems give a thread only 512 KiB of stack."""
     dtype = np.dtype(dtype)
     [address] = _emit("allocate", results=[np.int64(0)], length=size * dtype.itemsize)
     return Buffer(address, (size,), dtype, faults)
@@ -191,9 +191,9 @@ def either(condition: Any, one: Buffer, other: Buffer) -> Buffer:
 class Phase(NamedTuple):
     """Runs ``work(task)`` for each number below `tasks`, on any threads and in any order.
 
-    It starts once the phase before has ended. A kernel cuts its work into tasks by shape alone, so
-    its result does not depend on the number of cores. The tasks may form equal `rounds`, each of
-    which also waits for the one before.
+    A phase starts once the previous one has ended. A kernel cuts its work into tasks from the
+    shapes only, so its result does not depend on the number of cores. The tasks may form equal
+    `rounds`, each of which also waits for the one before.
     """
 
     tasks: int

@@ -1,11 +1,12 @@
-"""The one handler through which XLA runs every CPU kernel. It is compiled as the kernels are.
+"""The one FFI handler through which XLA runs every CPU kernel. It is compiled as the kernels are.
 
 A custom call carries its kernel's machine code as an attribute. So a program from the persistent
 cache brings its kernels with it, even those that this process has never lowered.
 
-The calling thread takes tasks from a counter, and so do helpers from XLA's pool. It waits only for
-tasks that have begun, so a pool that is busy or absent cannot hang it. A helper may start after the
-call has returned. It then touches only the job, which the last of the threads frees.
+The calling thread takes tasks from a counter, and so do helper threads from XLA's pool. The calling
+thread waits only for tasks that have begun, so a pool that is busy or absent cannot hang it. A
+helper may start after the call has returned. Such a helper touches only the job, the
+reference-counted record of the call, which the last of the threads frees.
 
 A pool whose queue is full runs a helper at once, on the thread that wakes it. That helper could
 wait for ever for a task that the same thread holds, so a thread wakes others before it takes one.
@@ -42,9 +43,9 @@ TARGET = "jaxops_cpu_kernel"
 
 _WORD = np.dtype(np.int64)
 _WAKES = 3
-"""How many helpers a thread wakes before its first task. Each costs it a system call."""
+"""How many helpers a thread wakes before its first task. Each costs a system call."""
 _SPINS = 2000
-"""How often a waiting thread looks at a counter before it offers its core to others."""
+"""How many times a waiting thread polls a counter before it yields its core."""
 _YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
 
 _Header = ffi.structure("key", "tasks", "threads")
@@ -276,7 +277,7 @@ def _register() -> None:
 
 
 def register() -> None:
-    """Gives XLA the handler, unless it has it."""
+    """Registers the handler with XLA, once."""
     with _LOCK:
         _register()
 

@@ -32,7 +32,8 @@ _BINARY = {
     "or": (None, "or_", "or_"),
     "xor": (None, "xor", "xor"),
 }
-# The same for reductions of a whole vector. LLVM would add floats one after another.
+# The same for reductions of a whole vector. Floats have none, since LLVM would add them
+# sequentially.
 _REDUCTIONS = {
     "reduce_sum": (None, "add", "add"),
     "reduce_max": (None, "smax", "umax"),
@@ -46,7 +47,7 @@ _INTRINSICS = {"floor", "ceil", "sqrt", "exp", "log", "sin", "cos"}
 _SAME = {"copy", "stop_gradient", "optimization_barrier", "stage"}
 _CALLS = {"jit", "custom_jvp_call", "closed_call"}
 
-# What each primitive that only moves elements does to their numbers.
+# For each primitive that only moves elements, its effect on an array of their indices.
 _MOVES: dict[str, Callable[..., np.ndarray]] = {
     "reshape": lambda x, dimensions, **_: x.transpose(dimensions) if dimensions else x,
     "squeeze": lambda x, **_: x,
@@ -114,7 +115,7 @@ def _traced(function: Callable[..., Any], shape: tuple, dtype: np.dtype) -> Any:
 
 
 class Instructions:
-    """The markers of `program`. Each method takes the types of its results, and registers."""
+    """Emits the IR for the markers of `program`. Each method takes result types and registers."""
 
     def __init__(self, function: ir.Function) -> None:
         self.function, self.code = function, ir.IRBuilder(function.append_basic_block())
@@ -147,7 +148,7 @@ class Instructions:
         ]
 
     def prefetch(self, _: list, address: Any, length: int) -> None:
-        # Elements that are not whole lines may reach into one more.
+        # A range that is not whole cache lines may reach into one more line.
         is_even = length % CACHE_LINE == 0 or CACHE_LINE % length == 0
         for offset in [*range(0, length, CACHE_LINE), *([] if is_even else [length - 1])]:
             pointer = self._pointer(address, _WORD(offset), _BYTE)
@@ -166,7 +167,7 @@ class Instructions:
         return [self.code.call(self.code.inttoptr(args[0], signature.as_pointer()), args[1:])]
 
     def _fork(self, condition: Any) -> Any:
-        """Goes on where the condition holds, and gives the block for where it does not."""
+        """Continues in the block where the condition holds, and returns the other block."""
         holds, fails = (self.function.append_basic_block() for _ in range(2))
         self.code.cbranch(condition, holds, fails)
         self.code.position_at_end(holds)
@@ -307,7 +308,7 @@ class _Translator:
         return new._replace(register=register)
 
     def _saturated(self, x: Value, like: Value) -> Any:
-        """A float as an integer, with 0 for NaN. LLVM's own saturation takes lane after lane."""
+        """A float as an integer, with 0 for NaN. LLVM's own saturation is not vectorised."""
         code, info = self.code, np.iinfo(like.dtype)
         convert = code.fptosi if like.kind == 1 else code.fptoui
         result = convert(x.register, _type(x.shape, like.dtype))
