@@ -202,8 +202,7 @@ class _Reducer:
     def _fold_pieces(
         self, thread: Thread, read: Read, start: Array, count: Array, states: list[State]
     ) -> Any:
-        """Merges a run's partial results from the top level down, each level adding what is
-        left."""
+        """Merges a run's partial results: the top level's, then what remains at each level."""
 
         def step(i: Array, states: list[State]) -> list[State]:
             def pick(values: Sequence[int]) -> Array:
