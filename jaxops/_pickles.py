@@ -35,7 +35,7 @@ _EARLIER_MODULES = (
 
 
 def publish(package: ModuleType) -> None:
-    """Makes new pickles name only `package`, which also stands in for each module that has gone."""
+    """Makes new pickles name only `package`, and aliases removed modules to it for old pickles."""
     for name in package.__all__:
         if callable(thing := getattr(package, name)):
             thing.__module__ = package.__name__

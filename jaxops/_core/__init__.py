@@ -1,1 +1,1 @@
-"""What every op is built from: its record, its operands, its primitive and its lowering."""
+"""The machinery that all ops share: operand checks, primitive registration, lowering, sharding."""

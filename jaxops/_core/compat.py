@@ -1,4 +1,4 @@
-"""Every test of JAX's version, and what stands in for a missing API."""
+"""All checks of the JAX version, and substitutes for APIs that JAX lacks."""
 
 import sys
 from typing import Any
@@ -15,7 +15,7 @@ LOWEST_CAPABILITY = 8.0 if jax.__version_info__ >= (0, 11) else 9.0
 
 
 def uses_gspmd() -> bool:
-    """Whether the older partitioner stands in for Shardy. From 0.12 the setting has no effect."""
+    """Whether XLA partitions with GSPMD and not Shardy. From JAX 0.12 the setting has no effect."""
     return jax.__version_info__ < (0, 12) and not jax.config.values["jax_use_shardy_partitioner"]
 
 
@@ -30,7 +30,7 @@ def takes_accumulators(rule: Any) -> bool:
 
 
 def hlo_sharding(sharding: Any) -> Any:
-    """XLA's form of a `GSPMDSharding`. No method gives it, but the sharding is pickled as it."""
+    """The `HloSharding` of a `GSPMDSharding`. No method returns it, so it comes from the pickle."""
     _, (_, proto, *_) = sharding.__reduce__()
     return get_hlo_sharding_from_serialized_proto(proto.SerializeToString())
 
@@ -38,9 +38,9 @@ def hlo_sharding(sharding: Any) -> Any:
 def is_converted_by_jax() -> bool:
     """For an ``__array__`` method: whether JAX asked for the array.
 
-    `jnp.asarray` converts an unknown type through NumPy, and then rounds a float64 in silence. A
-    type could refuse that in ``__jax_array__``, but JAX's operators call that too, so they would no
-    longer defer to the type's own.
+    `jnp.asarray` converts an unknown type through NumPy, and then silently rounds a float64. A type
+    could raise in ``__jax_array__`` to prevent that, but JAX's operators call that method too, so
+    they would no longer defer to the type's reflected operators.
     """
     return sys._getframe(2).f_globals.get("__name__", "").startswith("jax.")
 
@@ -50,7 +50,7 @@ VECTORISES_SIN = jax.__version_info__ >= (0, 12)
 
 
 def stored_on_cpu(x: Any) -> Any:
-    """The arrays of `x` in memory, where no fusion on a CPU reaches across them."""
+    """A fusion barrier for the CPU, which forces the arrays of `x` to be materialised."""
     if jax.__version_info__ >= (0, 11):
         return jax.lax.optimization_barrier(x)
     # XLA removes a barrier before it forms its fusions, but it keeps a loop that never runs.

@@ -45,7 +45,7 @@ def _per_shard(local: Rule, avals_in: Any, avals_out: Any, **params: Any) -> Sha
 
 
 def broadcast_like(x: Array, like: ShapedArray) -> Array:
-    """`x` at the shape and sharding of `like`."""
+    """`x` broadcast to the shape and sharding of `like`."""
     if (x.shape, jax.typeof(x).sharding.spec) == (like.shape, like.sharding.spec):
         return x
     sharding = None if like.sharding.mesh.empty else like.sharding
@@ -99,10 +99,11 @@ def define_elementwise(
 ) -> Primitive:
     """Registers an elementwise primitive.
 
-    `op` is the function that users call, which errors name.
-    `definition` is its meaning in other JAX ops. It is never run for a value: it gives the
-    results' types, with their shardings and weak types, and the default JVP and Taylor series.
-    Every result has the operands' joint shape, and so may the cotangents that `transpose` gives.
+    `op` is the name of the public function, for error messages. `definition` expresses the
+    primitive in other JAX ops. It is never run to compute a value. It provides the results' types,
+    including their shardings and weak types, and the default JVP and Taylor rules. Every result has
+    the operands' broadcast shape. `transpose` may return cotangents of that shape too, and they are
+    then summed to the shapes of their operands.
     """
     definition = functools.partial(_at_joint_shape, definition)
 

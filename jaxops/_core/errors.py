@@ -1,4 +1,4 @@
-"""The errors of a bad call."""
+"""The errors for invalid arguments."""
 
 from collections.abc import Collection
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 
 class Gpu(NamedTuple):
-    """The properties that choose a route.
+    """The properties of a GPU that decide how an op is computed on it.
 
     Attributes:
         capability: the compute capability, or None if it is not known.
-        fast_float64: whether float64 runs at half the speed of float32. On other models, some of
-            the same compute capability, it runs at a 32nd or less.
+        fast_float64: whether float64 runs at half the speed of float32. On the other models it runs
+            at 1/32 of that speed or less, even on some that have the same compute capability.
     """
 
     capability: float | None

@@ -1,7 +1,8 @@
-"""A rule for each shard's work, from labels that say which dimensions of the arrays correspond.
+"""Derives each shard's work from einsum-style labels on the dimensions of an op's arrays.
 
-Each label gets some mesh axes. A shard then works on its part of every dimension, and the results
-are combined over the axes of the labels that the result lacks.
+Dimensions that correspond have the same label, and each label is assigned some mesh axes. A shard
+computes on its slice of every dimension. The partial results are then combined over the mesh axes
+of the labels that the result lacks.
 """
 
 import itertools
@@ -40,7 +41,7 @@ def axes_in(layout: Iterable[tuple[Any, ...]]) -> list[Any]:
 class Partition:
     """The mesh axes of each label. Where arrays disagree, the earlier one keeps its sharding.
 
-    A dimension with the label None is never split.
+    A dimension with the label None is never sharded.
     """
 
     def __init__(self, arrays: Sequence[Labelled]) -> None:
@@ -58,7 +59,7 @@ class Partition:
         return math.prod(self.mesh.shape[axis] for axis in axes)
 
     def layout(self, aval: ShapedArray, labels: Sequence[Hashable]) -> Layout:
-        """A dimension of size 1 broadcasts, or has been summed, so it is never split."""
+        """An array's layout. A dimension of size 1 is broadcast or summed, so it is not sharded."""
         return [() if n == 1 else self.axes.get(label, ()) for n, label in zip(aval.shape, labels)]
 
     def sharding(self, aval: ShapedArray, labels: Sequence[Hashable]) -> NamedSharding:
@@ -70,7 +71,7 @@ class Partition:
         )
 
     def local_rows(self, rows: Array, label: Hashable, share: int) -> Array:
-        """Inside a shard: rows of a whole table, counted from the first of the shard's `share`."""
+        """Inside a shard that has `share` rows: converts global row indices to local ones."""
         if label not in self.axes:
             return rows
         dtype = np.promote_types(rows.dtype, np.int32)
@@ -82,8 +83,8 @@ class SharedWork(Partition):
 
     Attributes:
         partial: the mesh axes over which shards hold partial values of the result.
-        scattered: those of them along which the result is to be split, for each of its dimensions.
-            There a shard needs only its own slice of a sum.
+        scattered: for each dimension of the result, the axes of `partial` that it is to be sharded
+            over. A reduce-scatter is enough for those axes.
         result: the layout of the result once it is combined.
         traffic: about how many bytes each device receives.
     """
@@ -133,12 +134,12 @@ class SharedWork(Partition):
         return aval.size * aval.dtype.itemsize // self.devices(axes_in(layout))
 
     def _moved(self, aval: ShapedArray, have: Layout, need: Layout) -> int:
-        """A device that needs only a slice of what it has receives nothing."""
+        """The bytes that a device receives in a reshard: 0 if it needs only a slice of its data."""
         is_slice = all(b[: len(a)] == a for a, b in zip(have, need))
         return 0 if is_slice else self._bytes(aval, need)
 
     def combine(self, *parts: Array) -> list[Array]:
-        """Inside a shard: its part of the results, from its own partial results."""
+        """Inside a shard: combines partial results across devices, and returns the local part."""
         if not self.partial:
             return list(parts)
         if self.reduction == "sum":
@@ -155,7 +156,7 @@ class SharedWork(Partition):
 
 
 def _extreme(reduction: str, x: Array, axes: tuple) -> Array:
-    """Floats travel as integers, because not every back end's collectives pass a NaN on."""
+    """pmax or pmin. Floats are sent as integer keys, as not all collectives propagate NaN."""
     collective: Callable[..., Array] = lax.pmax if reduction == "max" else lax.pmin
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return collective(x, axes)

@@ -1,4 +1,7 @@
-"""Lowering: which of a primitive's routes it takes on its target."""
+"""Lowers a primitive by choosing one of its routes for the target.
+
+A *route* is one implementation of a primitive: either in lax ops (the XLA route), or a kernel.
+"""
 
 import dataclasses
 import functools
@@ -33,16 +36,18 @@ def never(*operands: Any, **params: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A kernel's route. Each function takes the primitive's operands and parameters.
+    """One back end's kernel for a primitive, and the conditions for using it.
 
-    `run` and `preferred` take a `Target` before those.
+    `run`, `obstacle` and `preferred` take the primitive's operands and parameters. `run` and
+    `preferred` also take a `Target` as their first argument.
 
     Attributes:
         run: computes the result, from operands that are static in shape and not empty.
-        obstacle: the reason why the kernel cannot serve these operands, or None.
-        preferred: whether "auto" takes it. Only a measurement justifies True.
-        prepare: readies this process to run such a kernel that it has not lowered itself, and gives
-            what the kernel's code depends on besides the target.
+        obstacle: returns the reason why the kernel does not support these operands, or None.
+        preferred: whether "auto" picks the kernel. It should be True only where the kernel was
+            measured to be faster.
+        prepare: sets up this process to run a kernel that it did not lower, such as one from the
+            persistent cache. It returns whatever the kernel's code depends on besides the target.
     """
 
     run: Callable[..., Any]
@@ -56,15 +61,16 @@ class Routes:
     """The ways to compute a primitive.
 
     Attributes:
-        op: the name that errors give, unless the primitive's parameter `op` has another.
+        op: the name in error messages. The primitive's parameter `op` overrides it.
         xla: ``xla(target, *operands, **params)``, in lax ops.
         per_shard: ``per_shard(local, avals_in, avals_out, **params)`` gives the `Shards` that run
             `local` on each shard of an explicit mesh, or None if the op is not local to a shard.
-        kernels: by back end, "cpu", "gpu" or "tpu".
-        labels: ``labels(avals_in, avals_out, **params)``. With them, `per_shard` also serves where
-            the compiler chooses the shardings, and must then accept any.
-        splits_well: ``splits_well(target, *operands, **params)`` says that the compiler's own split
-            of the XLA route is as good as that.
+        kernels: the kernel for each back end that has one: "cpu", "gpu" or "tpu".
+        labels: ``labels(avals_in, avals_out, **params)`` returns the arrays' `Labels`. If it is
+            given, `per_shard` is also used under automatic sharding, and must then accept any
+            shardings.
+        splits_well: ``splits_well(target, *operands, **params)`` says whether the compiler's own
+            partitioning of the XLA route is as good as `per_shard`.
     """
 
     op: str
@@ -91,14 +97,14 @@ def _kernel_obstacle(
 
 
 def _kernel_route(target: Target, implementation: str) -> str:
-    """The kind of kernel that a request other than "xla" is about."""
+    """The kind of kernel, "llvm" or "pallas", that an `implementation` other than "xla" means."""
     if implementation != "auto":
         return implementation
     return "llvm" if target.platform == "cpu" else "pallas"
 
 
 def _kernel_of(routes: Routes, target: Target, implementation: str) -> Kernel | None:
-    """On a CPU, "pallas" is the GPU's kernel in an interpreter."""
+    """The kernel for this target, or None. On a CPU, "pallas" interprets the GPU's kernel."""
     if _kernel_route(target, implementation) == "llvm":
         return routes.kernels.get("cpu") if target.platform == "cpu" else None
     return routes.kernels.get("tpu" if target.platform == "tpu" else "gpu")
@@ -136,7 +142,7 @@ def compute(
 
 
 def _checked(op: str, function: Callable[..., Any], avals: Any, *operands: jax.Array) -> Any:
-    """The function's results. XLA would take some of another type and compute a wrong answer."""
+    """Calls `function` and checks the result types, as XLA can silently miscompile a mismatch."""
     results = jax.tree.leaves(function(*operands))
     actual, promised = ([(x.dtype, x.shape) for x in xs] for xs in (results, avals))
     if actual != promised:
@@ -166,7 +172,7 @@ def _rule(
 
 
 def _mapped(shards: Shards, mesh: AbstractMesh, *operands: jax.Array) -> Any:
-    """Brings whole operands to the shardings of `shards`, and runs its function on each shard."""
+    """Reshards the global operands as `shards` requires, and runs its function on each shard."""
     return jax.shard_map(
         shards.function,
         mesh=mesh,
@@ -178,7 +184,7 @@ def _mapped(shards: Shards, mesh: AbstractMesh, *operands: jax.Array) -> Any:
 
 
 def _is_explicit(ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> bool:
-    """Whether the arrays' types say all about their shardings."""
+    """Whether the arrays' types fully determine their shardings."""
     devices = math.prod(mesh.shape[axis] for axis in mesh.explicit_axes)
     return is_static(ctx) and bool(mesh.explicit_axes) and sharing_devices(ctx) == devices
 
@@ -186,7 +192,7 @@ def _is_explicit(ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> bool:
 def _gains_by_shard(
     routes: Routes, ctx: mlir.LoweringRuleContext, target: Target, **params: Any
 ) -> bool:
-    """Whether each shard should run a route of its own, once the compiler has chosen the shards."""
+    """Under automatic sharding: whether to lower per shard, and not let XLA partition the op."""
     avals: Sequence[Any] = (*ctx.avals_in, *ctx.avals_out)
     if not (target.partitioned and can_call_back(ctx, target.platform) and is_static(ctx)):
         return False
@@ -195,7 +201,7 @@ def _gains_by_shard(
     if _chosen_kernel(
         routes, dataclasses.replace(target, partitioned=False), *ctx.avals_in, **params
     ):
-        # The interpreter runs in a host callback, and it would then be too late to add one.
+        # The interpreter needs a host callback, which cannot be added during partitioning.
         return (target.platform, params["implementation"]) != ("cpu", "pallas")
     if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
         return True  # In a partly manual `shard_map`, XLA aborts on some shardings of a scatter.
@@ -222,7 +228,7 @@ def lower(
         rule = _rule(routes.op, target, mesh, functools.partial(_mapped, shards, mesh))
         results = rule(ctx, *args)
     elif routes.labels and _gains_by_shard(routes, ctx, target, **params):
-        # If the persistent cache has the program, no shard's kernel is ever lowered.
+        # On a persistent cache hit no shard's kernel is lowered, so prepare the process here.
         implementation = params.get("implementation", "xla")
         kernel = implementation != "xla" and _kernel_of(routes, target, implementation)
         machine = kernel and kernel.prepare()
@@ -236,6 +242,6 @@ def lower(
             rule_of=plain,
             description=repr((ctx.primitive, target, machine, sorted(params.items()))),
         )
-    else:  # The compiler splits the route, guided by the results' shardings.
+    else:  # The compiler partitions the route, guided by the results' shardings.
         results = plain(whole)(ctx, *args)
     return [lower_with_sharding_in_types(ctx, x, a) for x, a in zip(results, ctx.avals_out)]

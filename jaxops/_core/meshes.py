@@ -1,4 +1,4 @@
-"""A mesh for the shardings that the compiler has chosen, which name no axes of their own.
+"""Reconstructs a mesh for compiler-chosen shardings, which are tilings with no named axes.
 
 Every axis of that mesh has a prime size. So any axis of the user's mesh, or part of one, is a
 sequence of them, and two shardings share an axis exactly when they split the devices the same way.
@@ -47,10 +47,11 @@ def _axes(tiles: np.ndarray, sizes: tuple[int, ...]) -> list[int] | None:
 
 
 def on_one_mesh(arrays: Sequence[Any], count: int) -> list[ShapedArray]:
-    """The types of arrays that are spread over `count` devices, on one explicit mesh.
+    """The types of arrays that are sharded over `count` devices, expressed on one explicit mesh.
 
-    A dimension keeps only the axes that split it evenly, and none if its tiles fit no mesh that
-    suits the others. The compiler moves the data to make up for that.
+    A dimension keeps only the mesh axes that divide it evenly. It keeps none if its tiling does not
+    fit the mesh that was chosen for the other dimensions. The compiler then reshards the data to
+    match.
     """
     tiles = [_tiles(array.sharding, array.ndim, count) for array in arrays]
     sizes = min(
@@ -79,8 +80,8 @@ def on_one_mesh(arrays: Sequence[Any], count: int) -> list[ShapedArray]:
 def marker(outer: AbstractMesh) -> jax.Array:
     """Inside a partly manual `shard_map`: an array with a dimension for each remaining axis.
 
-    There the compiler describes shardings within one manual group of devices, which it numbers in
-    an order of its own. The sharding of this array shows that order.
+    In such a `shard_map`, the compiler describes shardings within one manual group of devices, and
+    numbers those devices in its own order. The sharding of this array reveals that order.
     """
     names = [name for name in outer.axis_names if name not in outer.manual_axes]
     zeros = jax.numpy.zeros([outer.shape[name] for name in names], np.int32)
@@ -88,7 +89,7 @@ def marker(outer: AbstractMesh) -> jax.Array:
 
 
 def with_manual_axes(outer: AbstractMesh, marked: ShapedArray) -> AbstractMesh:
-    """The mesh of all the devices, for collectives, from the `marker`'s type `on_one_mesh`."""
+    """The mesh of all the devices, for collectives. `marked` is `on_one_mesh` of the `marker`."""
     entries, sizes = iter(marked.sharding.spec), {}
     for place, (name, size) in enumerate(outer.shape.items()):
         if name in outer.manual_axes:

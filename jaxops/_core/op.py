@@ -1,8 +1,9 @@
 """The record of an op, and the two phases of a call.
 
-The first phase is the body of the op's public function. It does what needs the caller's own
-values, such as keeping the bits that `jax.jit` would cut from a float64, and returns a `Call`. The
-second phase is a jitted function, which checks types, promotes and binds primitives.
+The first phase is the body of the op's public function. It does the work that needs the caller's
+concrete values, such as saving the bits of a float64 that `jax.jit` would round away, and returns a
+`Call`. The second phase is a jitted function, which checks types, promotes dtypes and binds
+primitives.
 """
 
 import dataclasses
@@ -31,8 +32,9 @@ class Request(NamedTuple):
     """The static part of a call, which is the first argument of its second phase.
 
     Attributes:
-        implementation: the route that the caller asked for.
-        alone: whether the call is a whole program, so that it has nothing to fuse with.
+        implementation: the `implementation` that the caller asked for.
+        alone: whether the op is compiled as a whole program, as in an eager call or a plan, so that
+            XLA has nothing to fuse it with.
         options: whatever else the op needs.
     """
 
@@ -85,8 +87,9 @@ class Op:
         operands: the names of the arguments that a plan takes on each call.
         remembered: those operands that keep their planned value unless they are given again.
         is_variadic: whether the last operand is any number of arrays, as ``*points`` is.
-        conform: ``conform(arguments, operands, planned)`` brings the operands of a `Call` to the
-            planned types, for an op whose first phase has several forms for one argument.
+        conform: ``conform(arguments, operands, planned)`` converts the operands of a `Call` to the
+            types that a plan was compiled for. An op needs it if its first phase can represent one
+            argument in several ways.
     """
 
     first_phase: Callable[..., Call]

@@ -13,18 +13,19 @@ from jax.typing import DTypeLike
 from jaxops._core.errors import MissingOperandError
 from jaxops._core.shape import Shape
 
-# Specs are for `validate` and `plan`. The commonest types come first, for the eager path.
+# `ShapeDtypeStruct` is for `validate` and `plan`. The commonest types come first, to keep eager
+# calls fast.
 _OPERAND_TYPES = (Array, np.ndarray, float, int, complex, np.generic, jax.ShapeDtypeStruct)
 
 
 def operand(op: str, name: str, value: Any) -> Any:
-    """`value`, if it is what `jax.numpy` takes as an array."""
+    """Returns `value` if `jax.numpy` accepts it as an array, and otherwise raises TypeError."""
     if isinstance(value, _OPERAND_TYPES):
         if not isinstance(value, np.ndarray | np.generic):
             return value
         if value.dtype.kind in "OSUMmT":
             raise TypeError(f"{op}: {name} must have a numeric dtype; got {value.dtype}.")
-        # Once a jitted function is compiled, it reads the bytes of an array in any order as native.
+        # Once a jitted function is compiled, it reads every array as if it had native byte order.
         return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
     if value is None:
         raise MissingOperandError(f"{op}: {name} is missing: expected an array; got None.")
@@ -85,7 +86,7 @@ def convert(x: Array, dtype: DTypeLike, weak_type: bool) -> Array:
 
 
 def integers_as(values: Any, dtype: DTypeLike) -> np.ndarray:
-    """Integers from the host in `dtype`, or as they are if it does not hold them."""
+    """Casts host integers to `dtype`, or returns them unchanged if they do not fit it."""
     values = np.asarray(values)
     info = jnp.iinfo(dtype)
     fits = values.size == 0 or info.min <= int(values.min()) <= int(values.max()) <= info.max
@@ -93,7 +94,7 @@ def integers_as(values: Any, dtype: DTypeLike) -> np.ndarray:
 
 
 def align_ranks(op: str, operands: Sequence[Array]) -> list[Array]:
-    """The operands as scalars or at one rank, where lax's ops broadcast them without a copy."""
+    """Expands the non-scalar operands to one rank, so that lax broadcasts them without a copy."""
     shapes = [Shape(x.shape) for x in operands]
     try:
         rank = Shape(lax.broadcast_shapes(*shapes)).rank

@@ -24,9 +24,9 @@ from jaxops._core.meshes import marker, on_one_mesh, with_manual_axes
 from jaxops._core.target import sharing_devices
 
 Labels = Sequence[Sequence[Hashable]]
-"""A label for each dimension of each operand and result. Those that correspond have the same.
+"""A label for each dimension of each operand and result. Corresponding dimensions share one.
 
-One that corresponds to no other may have None.
+A dimension that corresponds to no other may have the label None.
 """
 
 
@@ -45,8 +45,9 @@ class _Callbacks(list):
         return list, ()
 
 
-# The compiler's callback traces and lowers a shard's function under whichever settings are then in
-# force. This primitive puts off the tracing to a lowering rule, which can choose the settings.
+# The compiler's callback traces and lowers a shard's function under whichever JAX settings are
+# active at compile time. This primitive defers the tracing to a lowering rule, which can choose the
+# settings.
 _shard_p = Primitive("shard")
 _shard_p.multiple_results = True
 _shard_p.def_abstract_eval(lambda *_, rule, types: types)
@@ -80,7 +81,7 @@ def _partly_manual_mesh(ctx: mlir.LoweringRuleContext) -> AbstractMesh | None:
 
 
 def _factors(labels: Labels, avals: Sequence[ShapedArray]) -> list[list[str]]:
-    """Shardy's names for the labels. A dimension of size 1 broadcasts, so it follows no other."""
+    """Shardy's factor names for the labels. A size-1 dimension broadcasts, so it gets its own."""
     names: dict[Hashable, str] = {}
     return [
         [
@@ -92,7 +93,7 @@ def _factors(labels: Labels, avals: Sequence[ShapedArray]) -> list[list[str]]:
 
 
 def _inherited(factors: Sequence[str], operands: Sequence[tuple[Any, Any]]) -> PartitionSpec:
-    """For GSPMD, which takes no labels: a result is split like the operands' dimensions."""
+    """For GSPMD, which takes no labels: shards a result like the operands' matching dimensions."""
     axes = dict.fromkeys(factors, ())
     for aval, own in operands:
         for factor, entry in zip(own, aval.sharding.spec):
@@ -134,16 +135,17 @@ def lower_by_shard(
     rule_of: Callable[[Callable[..., Any]], Callable[..., Any]],
     description: str,
 ) -> Sequence[Any]:
-    """The results of the call.
+    """Emits the `custom_partitioning` call, and returns its results.
 
     Args:
         ctx, args: as for any lowering rule.
         op: the name that a warning gives.
-        labels: they guide the propagation of shardings through the call.
+        labels: the dimension labels, which guide sharding propagation through the call.
         shards: ``shards(avals_in, avals_out)`` is the work of a shard, for the chosen shardings.
         whole: the same computation on whole arrays, which defines the call.
         rule_of: makes a lowering rule from a function.
-        description: all that decides the work, besides the arrays' types and jaxops's own code.
+        description: everything that determines the computation, besides the arrays' types and
+            jaxops's own source. It becomes part of the compilation cache's key.
     """
     _check_cache(op)
     count, arity, outer = sharing_devices(ctx), len(args), _partly_manual_mesh(ctx)

@@ -26,9 +26,10 @@ class Route(TypedDict):
     """The parameters of an indexing primitive that its derivatives pass on unchanged.
 
     Attributes:
-        deterministic, implementation: as the user gave them. `accelerate` may leave the order open.
+        deterministic, implementation: as the user gave them. `accelerate` may set `deterministic`
+            to None, which leaves the choice to the lowering.
         op: the function that the user called.
-        alone: whether the call has no neighbours to fuse with.
+        alone: whether the op is a whole program, as in an eager call, with nothing to fuse with.
     """
 
     deterministic: bool | None
@@ -75,8 +76,8 @@ def define(
 ) -> Primitive:
     """Registers a primitive.
 
-    One with kernels takes the parameter `implementation`, and ``alone=True`` from a caller who
-    knows that it has no neighbours to fuse with.
+    A primitive that has kernels takes the parameter `implementation`. It also takes ``alone=True``
+    from a caller who knows that XLA has nothing to fuse it with, as in an eager call.
 
     Args:
         name: its name in a jaxpr.
@@ -124,7 +125,7 @@ def of_operands(function: Rule, operands: Sequence[Any], chosen: Sequence[int]) 
 
 
 def taylor_by_jvps(primitive: Primitive, primals: Any, series: Any, **params: Any) -> tuple:
-    """A rule for `jet`: the derivatives along the curve that the series describe."""
+    """A rule for `jet` that takes nested JVPs along the polynomial curve given by `series`."""
 
     def along_curve(t: jax.Array) -> Any:
         moved = [

@@ -1,8 +1,8 @@
-"""The settings of JAX under which routes are traced.
+"""The JAX settings under which the implementations of a primitive (its routes) are traced.
 
 A route is traced while its primitive is lowered, when the caller's settings are still in force.
-Those are meant for the caller's own code. Some would break a route, and some would change its
-result.
+Those settings are meant for the caller's own code. Some would break a route, and some would change
+its result.
 """
 
 import contextlib
@@ -17,7 +17,8 @@ import jax
 from jaxops._core.target import Target
 
 _WITHOUT_MANAGER = {
-    # It would run the parts of a kernel that have no traced operand, outside the kernel.
+    # Constant folding would run the parts of a kernel that have no traced operand outside the
+    # kernel.
     "eager_constant_folding": False,
     # These checks write to a reference that a lowering rule cannot reach.
     "jax_error_checking_behavior_divide": "ignore",
@@ -26,7 +27,7 @@ _WITHOUT_MANAGER = {
     # This experimental loop has no rule for vmap.
     "jax_scan3": False,
 }
-"""The values that routes need of settings that JAX's public API can change only for all threads."""
+"""The settings that JAX's public API can change only globally, and the values that routes need."""
 
 
 @contextlib.contextmanager
@@ -108,8 +109,8 @@ _GLOBAL_VALUES = _GlobalValues()
 def _outside_compile_time_eval() -> Iterator[None]:
     """Suspends an enclosing `jax.ensure_compile_time_eval`, for which JAX has no opposite.
 
-    Leaving such a context puts back what it found on entry. So one is entered in a new thread,
-    where it finds nothing, and is left in this one.
+    On exit, such a context restores the state that it found on entry. So this function enters one
+    in a new thread, where the state is the default, and exits it in the current thread.
     """
     if not jax.config.eager_constant_folding:  # type: ignore[attr-defined]
         yield

@@ -1,4 +1,4 @@
-"""Where a primitive will run, as its lowering rule finds it."""
+"""Describes the platform that a primitive is being lowered for."""
 
 import dataclasses
 import math
@@ -44,16 +44,17 @@ class Processor(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """All that a route may know of the place where it runs. Tests make their own.
+    """Everything that an implementation may know about where it runs. Tests construct their own.
 
     Attributes:
         platform: one of `PLATFORMS`, or "other".
         partitioned: whether the compiler may still split the arrays across devices.
         x64: whether 64-bit types are available, whatever the caller's setting.
         fast_float64: whether float64 is available at half the speed of float32.
-        alone: whether the caller has said that the op has no neighbours to fuse with.
+        alone: whether the op is a whole program, as in an eager call, with nothing to fuse with.
         obstacle: the reason why no kernel can run here, or None.
-        may_regroup: whether the code may be compiled with fast math, as any code for a CPU may.
+        may_regroup: whether the compiler may reassociate floating-point arithmetic. That is true of
+            all CPU code, since it may be compiled with fast math.
         processor: what the CPU's kernels are compiled for. By default it is this machine's.
         checks_bounds: whether those kernels check every access, as they do in tests.
     """
@@ -70,12 +71,12 @@ class Target:
 
     @property
     def pin(self) -> Pin:
-        """What holds a formula in its written order here."""
+        """The function that stops the compiler from reassociating a formula on this target."""
         return pinned if self.may_regroup else unpinned
 
     @property
     def multiply(self) -> Multiply:
-        """The faster double-word product here."""
+        """The faster way to compute a double-word integer product on this target."""
         on_gpu = self.platform in ("cuda", "rocm")
         return multiply_wide if self.x64 and on_gpu else multiply_by_half_words
 
@@ -95,7 +96,7 @@ def is_static(ctx: mlir.LoweringRuleContext) -> bool:
 
 
 def abstract_device(ctx: mlir.LoweringRuleContext) -> Any:
-    """The kind of device that the program's mesh names, or None. A mesh of devices names theirs."""
+    """The kind of device that the program's mesh names, or None. A concrete mesh names its own."""
     avals: Sequence[Any] = (*ctx.avals_out, *ctx.avals_in)
     meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)]
     return next((mesh.abstract_device for mesh in meshes if mesh.abstract_device), None)
