@@ -1,4 +1,7 @@
-"""JAX primitives for exact phases and repeatable sums over indices, and `accelerate`."""
+"""JAX ops for exact phases, deterministic sums over indices, interpolation and non-uniform FFTs.
+
+`accelerate` applies the ops to code that was not written for them.
+"""
 
 import sys
 

@@ -18,39 +18,42 @@ from jaxops._ops.indexing.options import checked_flag
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# An attribute would not do, since `jax.grad` and `jax.jit` copy those to their own results.
+# This is not an attribute of the wrapper, since `jax.grad` and `jax.jit` copy a function's
+# attributes to the functions that they return.
 _DETERMINISTIC: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-"""The option of each function that `accelerate` has returned."""
+"""The `deterministic` option of each function that `accelerate` has returned."""
 
 
 def accelerate(
     f: Callable[Arguments, Result], *, deterministic: bool = False
 ) -> Callable[Arguments, Result]:
-    """A function that computes what `f` does, with its gathers, scatters and phases on jaxops.
+    """Wraps `f` so that its gathers, scatters and phase factors run as jaxops ops.
 
-    The results differ only by rounding. Every dtype, mode, fill value and index out of range keeps
-    the meaning that it has in `jax.lax`. It composes with `jit`, `grad` and `vmap` on either side,
-    and `explain` lists what it changes.
+    Use it on code that was not written for jaxops, such as a model from a library. The results
+    differ from those of `f` only by rounding: dtypes, index modes, fill values and out-of-range
+    indices all keep their `jax.lax` semantics. You can apply `jit`, `grad` and `vmap` inside or
+    outside the wrapper. `explain` lists what it rewrites.
 
-    `f` is traced and compiled, as by `jax.jit`. Arrays among the leaves of its arguments are
-    traced. Other leaves, Python numbers among them, are static: each new value traces `f` again,
-    and so does a change inside such an object. A number that `f` takes and returns with a new
-    value, such as a step counter, comes back as an array. Changes that `f` makes to Flax NNX
-    objects are kept. Any other change to an argument raises.
+    `f` is traced and compiled, as by `jax.jit`, but only the array leaves of its arguments are
+    traced. All other leaves, including Python numbers, are static: `f` is traced again for each new
+    value, and whenever the contents of a static object change. If `f` takes a Python number and
+    returns it with a new value, as with a step counter, the number is returned as an array. `f` may
+    mutate Flax NNX objects, and the changes are kept. Mutating any other argument raises an error.
 
     Args:
         f: any function that `jax.jit` can trace.
-        deterministic: True gives every scatter a fixed order, whatever that costs, and raises
-            ValueError for one that cannot have it. That includes the scatters inside other
-            libraries' primitives, and those of a gradient that is taken outside.
+        deterministic: if True, every scatter runs in a fixed order, even where that is slower, and
+            a scatter whose order cannot be fixed raises ValueError. This covers the scatters inside
+            other libraries' primitives, and those in a gradient taken outside the wrapper. By
+            default the order is chosen for each sum, and some sums may use a GPU's atomics.
 
     Examples:
         >>> import jax.numpy as jnp
         >>> def loss(table, tokens):
-        ...     return table[tokens].astype(jnp.float32).sum()
-        >>> table, tokens = jnp.zeros((2, 1), jnp.bfloat16), jnp.zeros(1000, int)
-        >>> print(jax.grad(loss)(table, tokens)[0], jax.grad(accelerate(loss))(table, tokens)[0])
-        [256] [1000]
+        ...     return table[tokens].sum()
+        >>> step = jax.jit(accelerate(jax.grad(loss)))
+        >>> print(step(jnp.zeros(3), jnp.array([0, 2, 2])))
+        [1. 0. 2.]
     """
     _check_callable("accelerate", f)
     scope = Scope(checked_flag("accelerate", "deterministic", deterministic), outermost=True)
@@ -65,17 +68,20 @@ def accelerate(
         return _called(function, programs(), (*owner, *args), kwargs, update=True)
 
     if not owner and _holds_only_options(f):
-        # Equinox would take those numbers for parameters that the wrapper hides, and warn.
+        # Otherwise Equinox would mistake the Python numbers in `f` for parameters that the wrapper
+        # hides, and warn.
         wrapper.__wrapped__ = functools.partial(f)
     _DETERMINISTIC[wrapper] = scope.deterministic
     return wrapper
 
 
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sites:
-    """The sites that `accelerate` finds in ``f(*args, **kwargs)``, which it traces but never runs.
+    """Reports what `accelerate` would rewrite in ``f(*args, **kwargs)``, and what it would leave.
 
-    A jitted function that is called several times is listed once. The sites of a custom derivative
-    appear only if `f` takes that derivative. Each op still picks its route when it is lowered.
+    `f` is traced but never run. A *site* is a place in the program that `accelerate` examines, such
+    as a gather or a scatter. The sites of a jitted function are listed once, however often it is
+    called. The sites in a custom derivative rule appear only if `f` takes that derivative. The
+    report does not say whether an op will use a kernel, since that is decided at lowering.
 
     Args:
         f: a function, or the result of `accelerate`, whose options then apply.
@@ -83,8 +89,8 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sites:
         **kwargs: its keyword arguments.
 
     Returns:
-        A `Site` for each, in the program's order. They print as a table that groups equal sites
-        under their reasons, and counts how many are fused, only moved to a jaxops op, or left.
+        A `Sites` tuple, in program order. It prints as a table that groups the sites by reason, and
+        counts how many are fused, only moved to a jaxops op, or left unchanged.
 
     Examples:
         >>> table, bags = jax.numpy.ones((9, 4)), jax.numpy.ones((2, 3), int)
@@ -122,7 +128,7 @@ def _holds_only_options(f: Any) -> bool:
 
 
 def _called(f: Any, run: Callable[..., Any], args: tuple, kwargs: Any, update: bool) -> Any:
-    """A call of `run`, which stands for `f`, and is first told whether there are NNX objects."""
+    """Calls ``run(has_nnx_objects, args, kwargs)`` in place of `f`, with the library checks on."""
     with (
         libraries.watching_linen(f),
         libraries.advising_on_nnx(),

@@ -23,16 +23,18 @@ _WIDTH, _PATH_WIDTH = 100, 24
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """A place in a program that `accelerate` looks at.
+    """A place in a program that `accelerate` examines, and what it decided to do there.
 
     Attributes:
         source: the file and the line of the innermost call that is not in an installed package.
-        pattern: what the program does there.
-        op: the name of the jaxops function that takes over, or None.
-        reason: why it does, why the site is not fused, or why it is left alone.
+        pattern: the kind of computation that was recognised, such as "gather and sum".
+        op: the name of the jaxops function that replaces the computation, or None if it is left
+            unchanged.
+        reason: why the site is rewritten, why it is not fused, or why it is left unchanged.
         library: the file and the line in the installed package that `source` calls, or None.
-        sizes: how much it reads or writes, such as "1.3M rows of 128 into 169k".
-        fused: whether `op` replaces several steps, and does not store the rows between them.
+        sizes: how much data the site reads or writes, such as "1.3M rows of 128 into 169k".
+        fused: whether `op` replaces several operations, so that the intermediate rows are not
+            materialised.
     """
 
     source: str
@@ -45,7 +47,10 @@ class Site:
 
 
 class Sites(tuple[Site, ...]):
-    """A sequence of `Site`s. It prints as a table, in which equal sites share a row."""
+    """The tuple of `Site` objects that `explain` returns.
+
+    It prints as a table, in which equal sites share a row.
+    """
 
     def __repr__(self) -> str:
         if not self:
@@ -74,7 +79,7 @@ def _outcome(site: Site) -> int:
 
 
 def site_of(eqn: Equation, answer: Rewrite | Leave) -> Site:
-    """What `explain` says of a pattern's answer for an equation."""
+    """The `Site` that reports a pattern's decision about an equation."""
     op, eqns, fused = None, [eqn], False
     if isinstance(answer, Rewrite):
         op, eqns, fused = answer.op, [eqn, *answer.covers, *answer.absorbs], answer.fuses
@@ -152,7 +157,7 @@ def _lines(eqn: Equation) -> tuple[str, str | None]:
 
 
 def source_of(eqn: Equation) -> str:
-    """The `Site.source` of an equation. Failing a line of the user's, it is a library's."""
+    """The `Site.source` of an equation: a line of the user's code, or else of a library's."""
     return _lines(eqn)[0]
 
 

@@ -16,7 +16,7 @@ _LAYOUTS = ("NHWC", "NCHW")
 
 
 class FeatureShape(NamedTuple):
-    """The dimensions of a feature map, by name."""
+    """The dimensions of a feature map by name, as `Shape.as_feature` returns them."""
 
     batch: Any
     depth: Any
@@ -53,10 +53,10 @@ def _integer(method: str, name: str, value: Any) -> int:
 
 
 class Shape(tuple):
-    """An immutable, hashable shape, after Samsung ONE's ``ir::Shape``.
+    """An immutable, hashable shape, modelled on Samsung ONE's ``ir::Shape``.
 
-    It is a tuple, so JAX and NumPy take it wherever they take a shape. A dimension is an integer,
-    `UNSPECIFIED`, or one of JAX's symbolic dimensions.
+    It is a tuple, so JAX and NumPy accept it wherever they take a shape. A dimension is an integer,
+    `UNSPECIFIED` (-1) for a size that is not known yet, or one of JAX's symbolic dimensions.
 
     Examples:
         >>> image = Shape((1, 224, 224, 3))
@@ -90,7 +90,7 @@ class Shape(tuple):
 
     @classmethod
     def of_rank(cls, rank: int) -> "Shape":
-        """The shape of `rank` zeros."""
+        """A shape with `rank` dimensions, all of size 0."""
         rank = _integer("of_rank", "rank", rank)
         if rank < 0:
             raise ValueError(f"Shape.of_rank: the rank must be 0 or more; got {rank}.")
@@ -142,7 +142,7 @@ class Shape(tuple):
         return Shape((*self, d))
 
     def extend_rank(self, rank: int) -> "Shape":
-        """This shape with as many leading ones as bring it to `rank`."""
+        """This shape, padded to `rank` with leading dimensions of size 1."""
         rank = _integer("extend_rank", "rank", rank)
         if rank < self.rank:
             raise ValueError(
@@ -151,13 +151,13 @@ class Shape(tuple):
         return Shape((1,) * (rank - self.rank) + self)
 
     def as_feature(self) -> FeatureShape:
-        """A shape of rank 4, read as NHWC."""
+        """The named dimensions of this shape, which must have rank 4 and is read as NHWC."""
         if self.rank != 4:
             raise ValueError(f"Shape.as_feature: the rank must be 4; got {self}.")
         return FeatureShape(*self.convert("NHWC", "NCHW"))
 
     def convert(self, source: str, target: str) -> "Shape":
-        """This shape moved between the layouts "NHWC" and "NCHW". Ranks below 4 are unchanged."""
+        """Permutes between the layouts "NHWC" and "NCHW". A shape of rank below 4 is unchanged."""
         check_option("Shape.convert", "source", source, _LAYOUTS)
         check_option("Shape.convert", "target", target, _LAYOUTS)
         if self.rank > 4:
@@ -169,9 +169,10 @@ class Shape(tuple):
     ) -> jax.ShapeDtypeStruct:
         """A `jax.ShapeDtypeStruct` for `jax.export`, with unspecified dimensions made symbolic.
 
-        Unspecified dimension ``i`` becomes the variable ``dim<i>`` of `scope`, so the specs of one
-        export agree on it. For sizes that vary apart, put your own variables in the shape. The
-        default scope is that of the shape's symbolic dimensions, or else one that all shapes share.
+        Unspecified dimension ``i`` becomes the variable ``dim<i>`` of `scope`. So two specs in one
+        export that both leave dimension ``i`` unspecified must have the same size there. For sizes
+        that vary independently, put your own symbolic dimensions in the shape. The default scope is
+        that of the shape's symbolic dimensions or, if it has none, one that all shapes share.
         """
         if scope is None:
             scope = next((d.scope for d in self if export.is_symbolic_dim(d)), _shared_scope())

@@ -1,1 +1,1 @@
-"""One module an op: its function, checks, primitives and rules."""
+"""The ops: their public functions, argument checks, primitives and transformation rules."""

@@ -1,4 +1,4 @@
-"""exp, of a whole array or of its first elements."""
+"""The exponential of a whole array, or of only its first elements."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +20,10 @@ from jaxops._math import exp as maths
 
 
 def _conform(arguments: Mapping[str, Any], operands: tuple, planned: tuple) -> tuple:
-    """A count from the host is a list, with an index for each axis. One on a device is an array."""
+    """Converts `count` to the form that a plan was compiled for.
+
+    A host count is a list with an index for each axis, and a device count is a scalar array.
+    """
     x, count, dst = operands
     if isinstance(count, Array) and isinstance(planned[1], list):
         clamped = min(max(int(count), 0), np.size(x))
@@ -38,16 +41,19 @@ def exp(
     dst: ArrayLike | None = None,
     implementation: Implementation = "auto",
 ) -> Call[Array]:
-    """``e**x``, as AscendC's ``Exp(dst, src, calCount)`` without the mutation.
+    """Computes ``e**x``, like AscendC's ``Exp(dst, src, calCount)``, but returns a new array.
 
-    float32 is within 1 ULP. 16-bit floats are computed in float32 and rounded once.
+    Use it when porting code that needs `count` or `dst`. A float32 result is within 1 ULP. 16-bit
+    floats are computed in float32 and rounded once.
 
     Args:
-        x: any numbers. Integers become floats, and complex ones behave as in `jax.numpy.exp`.
-        count: how many elements to exponentiate, in row-major order; all by default. It may be
-            traced, and is then clamped to ``[0, x.size]``. What lies in the unused part of `x` or
-            `dst` never reaches a gradient.
-        dst: the source of the other elements, with the result's shape and dtype; `x` by default.
+        x: an array of any numeric dtype. Integers are promoted to floats, and complex numbers
+            behave as in `jax.numpy.exp`.
+        count: how many elements to exponentiate, in row-major order. The default is all of them. A
+            traced count is clamped to ``[0, x.size]``. A NaN or an overflow in the unused part of
+            `x` or `dst` never reaches a gradient.
+        dst: the array that supplies the elements after the first `count`. It must have the result's
+            shape and dtype. The default is `x`.
         implementation: "auto", "xla", "pallas" or "llvm".
 
     Examples:
@@ -65,7 +71,7 @@ def exp(
 
 
 def _prepare_count(count: Any, shape: Shape) -> Any:
-    """A count that is traced, or else the index of the first element that it leaves out."""
+    """Checks `count`. A host count becomes the multi-index of the first element that it omits."""
     count = jnp.asarray(count) if export.is_symbolic_dim(count) else operand("exp", "count", count)
     spec = jax.ShapeDtypeStruct(np.shape(count), getattr(count, "dtype", type(count)))
     check_dtype("exp", "count", spec, "an integer", jnp.integer)
@@ -91,7 +97,7 @@ def _unravel(count: Any, shape: Shape) -> list[Any]:
 
 
 def _before(count: Any, x: Array) -> Array:
-    """Which elements come before `count`. Comparing by axis cannot overflow at any size."""
+    """A mask of the elements before `count`. It compares per axis, as a flat index may overflow."""
     if not isinstance(count, list):
         count = _unravel(
             jnp.maximum(count, 0).astype(f"u{max(count.dtype.itemsize, 4)}"), Shape(x.shape)
@@ -129,7 +135,7 @@ def _formula(target: Target, x: Any) -> Array:
 
 
 def _cpu_formula(target: Target, x: Array) -> Array:
-    """In a CPU's kernel, `lax.exp` calls the C library for each element."""
+    """The CPU kernel's formula. It avoids `lax.exp`, which would call libm for each element."""
     return maths.exp(x, always_exp32=True, pin=target.pin)
 
 

@@ -1,4 +1,4 @@
-"""neg."""
+"""Elementwise negation."""
 
 import functools
 from typing import Any
@@ -19,11 +19,11 @@ from jaxops._kernels import formulas
 
 @op("x")
 def neg(x: ArrayLike, *, implementation: Implementation = "auto") -> Call[Array]:
-    """``-x``, as Samsung ONE's CLNegKernel. Zero changes sign, and integers wrap.
+    """Computes ``-x``, like Samsung ONE's CLNegKernel. Zero changes sign, and integers wrap.
 
     Args:
         x: floats, complex numbers or integers.
-        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient uses the same one.
 
     Examples:
         >>> neg(jnp.array([0.0, 1.5]))

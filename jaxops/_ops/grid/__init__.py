@@ -1,1 +1,1 @@
-"""Grids and non-uniform FFTs, where exact phases and repeatable sums meet."""
+"""Interpolation on regular grids, its adjoint, and the non-uniform FFTs."""

@@ -16,17 +16,17 @@ from jaxops._ops.indexing.primitives.slices import with_batch_in_front
 from jaxops._ops.indexing.sharding.slices import with_dimension
 
 _CELLS_FOR_A_POINT = 16
-"""Finding a point again takes about as long as moving this many cells to another layout."""
+"""Locating a point and its weights again costs about as much as transposing this many cells."""
 
 
 def mapped_axis(arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Any, Any]:
-    """The size of vmap's axis, and the mesh axis that it is split over."""
+    """The size of vmap's axis, and the mesh axis that it is sharded over."""
     mapped, axis = next((jax.typeof(x), a) for x, a in zip(arrays, axes) if a is not None)
     return mapped.shape[axis], mapped.sharding.spec.partitions[axis]
 
 
 def _moved(arrays: Sequence[Array], axes: Sequence[Any], to: int, mapped: tuple) -> list[Array]:
-    """The arrays with vmap's axis at a place. One that lacks it is repeated."""
+    """The arrays with vmap's axis moved to `to`. An unmapped array is broadcast along it."""
     return [
         jnp.moveaxis(with_batch_in_front(x, None, *mapped), 0, to)
         if axis is None

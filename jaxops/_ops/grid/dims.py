@@ -1,4 +1,4 @@
-"""What the axes of the grid primitives' arrays are, and how they are split over a mesh."""
+"""The dimension numbers of the grid primitives, and how their arrays are sharded."""
 
 import dataclasses
 import math
@@ -17,9 +17,10 @@ from jaxops._core.primitive import Rule
 class GridDims:
     """How many axes of each kind there are.
 
-    A grid is ``(*batch, *shape, *channels)``, each part of the points is ``(*batch, *listed,
-    rank)``, their values are ``(*batch, *listed, *channels)``, and a fill value is ``(*batch,
-    *channels)``.
+    A grid is ``(*batch, *shape, *channels)``, where `shape` has `rank` axes. The points are a sum
+    of parts, each ``(*batch, *listed, rank)``, so the `listed` axes enumerate the points. The
+    values at the points are ``(*batch, *listed, *channels)``, and a fill value is
+    ``(*batch, *channels)``.
     """
 
     batch: int
@@ -28,11 +29,11 @@ class GridDims:
     channels: int
 
     def plus(self, kind: str) -> "GridDims":
-        """With one more axis of a kind."""
+        """These dimension numbers with one more axis of the given kind."""
         return dataclasses.replace(self, **{kind: getattr(self, kind) + 1})
 
     def labels(self, array: str) -> list[Hashable]:
-        """Those of a "grid", "points", "values" or "fill". A shard has every cell of a grid."""
+        """The sharding labels of a "grid", "points", "values" or "fill". Cells are not sharded."""
         batch, listed, channels = (
             [(kind, k) for k in range(getattr(self, kind))]
             for kind in ("batch", "listed", "channels")
@@ -46,7 +47,7 @@ class GridDims:
         return batch + own[array]
 
     def flat(self, array: str, shape: Sequence[Any]) -> tuple:
-        """The shape with one axis for the batch, one for the list, and one for the channels."""
+        """Flattens the batch, the `listed` axes and the channels of a shape to one axis each."""
         batch, rest = math.prod(shape[: self.batch]), shape[self.batch :]
         middle = {"grid": self.rank, "fill": 0}.get(array, self.listed)
         kept = [math.prod(rest[:middle])] if array in ("points", "values") else rest[:middle]
@@ -54,7 +55,7 @@ class GridDims:
 
 
 def result_sharding(operands: Sequence[Labelled], result: Labelled) -> NamedSharding:
-    """A result is split as the operands are. Where they disagree, the last one decides."""
+    """A result is sharded like the operands. Where they disagree, the last one decides."""
     kept = [(x, [k if k in result[1] else None for k in labels]) for x, labels in operands]
     return Partition(kept[::-1]).sharding(*result)
 
@@ -62,9 +63,10 @@ def result_sharding(operands: Sequence[Labelled], result: Labelled) -> NamedShar
 def summed_shards(
     local: Rule, operands: Sequence[Labelled], results: Sequence[Labelled], dtype: Any
 ) -> Shards:
-    """Each shard takes its own points, and what the results lack of those is summed.
+    """Runs `local` on each shard's points, and sums over sharded axes that the results lack.
 
-    ``local(is_partial, *arrays)`` gives a list, which must be unrounded if it is a partial sum.
+    ``local(is_partial, *arrays)`` returns a list of results. If they are partial sums, it must not
+    round them to 16 bits.
     """
     work = SharedWork.cheapest("sum", operands, results[0])
 

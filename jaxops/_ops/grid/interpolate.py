@@ -54,26 +54,32 @@ def interpolate(
     implementation: Implementation = "auto",
     out_sharding: OutSharding = None,
 ) -> Call[Array]:
-    """Reads a grid between its samples, in one to three dimensions.
+    """Interpolates a regular grid of one to three dimensions at arbitrary points.
 
-    It has derivatives of any order in `grid`, `points` and `fill_value`. At a knot of the kernel
-    the derivative is the right-hand one. The gradient in `grid` is `spread`.
+    Use it in place of ``map_coordinates``, for example to warp an image or to sample a field. It
+    has derivatives of any order in `grid`, `points` and `fill_value`. At a knot of the
+    interpolation kernel, the derivative is the right-hand one. The gradient in `grid` is computed
+    by `spread`.
 
     Args:
-        grid: ``[*shape, *channels]``, real or complex. Integers give the default float.
-        points: ``[..., D]``, in cells: sample ``k`` of an axis lies at ``k``. The last axis is
-            needed in one dimension too. A `Split` or a NumPy float64 array keeps its extra bits.
-            A point with a NaN gives NaN.
-        kernel: "nearest", where a tie goes up; "linear"; "cubic", which is Catmull-Rom and passes
-            through the samples; or "bspline2" to "bspline5", which smooth them, as SciPy's
-            ``map_coordinates`` of that order does with ``prefilter=False``.
-        mode: what the cells beyond an edge hold. That is `fill_value` for "fill", the edge's value
-            for "clip", and the grid again for "wrap", where an infinite point gives NaN.
-        fill_value: a scalar, which may be traced. It adds nothing where its weight is 0, even if
-            it is NaN.
+        grid: the samples, ``[*shape, *channels]``, real or complex. Integers are converted to the
+            default float dtype.
+        points: the coordinates, ``[..., D]``, in index units: sample ``k`` of an axis lies at
+            ``k``. The last axis is required even if ``D`` is 1. A `Split` or a NumPy float64 array
+            is not rounded to float32. A point with a NaN coordinate gives NaN.
+        kernel: the interpolation kernel. "nearest" rounds a tie up. "linear" is multilinear.
+            "cubic" is Catmull-Rom, which passes through the samples. "bspline2" to "bspline5" are
+            B-splines that smooth the samples, like SciPy's ``map_coordinates`` of that order with
+            ``prefilter=False``.
+        mode: how the grid is extended beyond its edges. "fill" pads it with `fill_value`, "clip"
+            repeats the edge value, and "wrap" makes it periodic. With "wrap", an infinite
+            coordinate gives NaN.
+        fill_value: a scalar, which may be traced. It contributes nothing where its interpolation
+            weight is 0, even if it is NaN.
         deterministic: whether the gradient in `grid` is summed in a fixed order.
-        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
-        out_sharding: the result's sharding on an explicit mesh. By default it follows the points.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient uses the same one.
+        out_sharding: the result's sharding on an explicit mesh. By default the result is sharded
+            like the points.
 
     Returns:
         ``[..., *channels]``, with the dtype of `grid`.
@@ -110,20 +116,24 @@ def spread(
 ) -> Call[Array]:
     """Adds each value to the cells around its point. It is the adjoint of `interpolate`.
 
-    Particle codes call this painting, and the kernels "linear", "bspline2" and "bspline3" CIC, TSC
-    and PCS. The sums do not drift, even if every point falls in one cell, and those of 16-bit
-    floats are rounded once. It has derivatives of any order in `values` and `points`.
+    Particle-mesh codes call this painting or mass assignment, and know the kernels "linear",
+    "bspline2" and "bspline3" as CIC, TSC and PCS. The sums stay accurate even if every point falls
+    in one cell, and sums of 16-bit floats are rounded only once. The op has derivatives of any
+    order in `values` and `points`.
 
     Args:
-        values: ``[..., *channels]``, or a scalar for every point. Integers give the default float.
-        points: ``[..., D]``, as for `interpolate`. A point with a NaN leaves a NaN in the grid.
-        shape: the ``D`` lengths of the grid.
+        values: ``[..., *channels]``, or one scalar that all the points share. Integers are
+            converted to the default float dtype.
+        points: ``[..., D]``, as for `interpolate`. A point with a NaN coordinate puts a NaN in the
+            grid.
+        shape: the size of the grid along each of its ``D`` axes.
         kernel: as for `interpolate`.
-        mode: what becomes of a share that falls beyond an edge. "fill" drops it, "clip" adds it to
-            the edge, and "wrap" adds it on the other side.
+        mode: how a contribution beyond an edge is handled. "fill" drops it, "clip" adds it to the
+            edge cell, and "wrap" treats the grid as periodic.
         deterministic: whether each run gives the same bits. False allows a GPU's atomics.
-        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
-        out_sharding: the result's sharding on an explicit mesh. By default its cells are not split.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient uses the same one.
+        out_sharding: the result's sharding on an explicit mesh. By default the spatial axes are not
+            sharded.
 
     Returns:
         ``[*shape, *channels]``, with the dtype of `values`.
@@ -197,7 +207,7 @@ def _interpolate(request: Request, grid: Array, points: Array | Split, fill: Any
 
 
 def _one_cell_of_fill(request: Request, grid: Array, rank: int, fill: Array, unread: bool) -> Array:
-    """What stands for a grid that has no cells."""
+    """Replaces an empty grid with a single cell that holds the fill value."""
     if (mode := dict(request.options)["mode"]) != "fill" and not unread:
         raise ValueError(
             f"interpolate: the mode {mode!r} needs a grid with at least one cell; got the shape "

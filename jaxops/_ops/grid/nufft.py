@@ -39,27 +39,30 @@ def nufft1(
     implementation: Implementation = "auto",
     out_sharding: OutSharding = None,
 ) -> Call[Array]:
-    """The non-uniform FFT from points to modes, in one to three dimensions.
+    """The type-1 non-uniform FFT, from points to Fourier modes, in one to three dimensions.
 
-    It is ``f[..., k] = sum_j source[..., j] * exp(iflag * 1j * dot(k, x[j]))``, with the arguments
-    of jax-finufft. For a random source the relative L2 error is at most ``2 * eps``, against the
-    exact sum for the points as they are stored, at any number of modes and in float32 too. First
-    and second derivatives in the points are within ``10 * eps``.
+    It computes ``f[..., k] = sum_j source[..., j] * exp(iflag * 1j * dot(k, x[j]))``, and takes the
+    arguments of jax-finufft. For a random source, the relative L2 error is at most ``2 * eps``,
+    measured against the exact sum at the points' stored floating-point values. That bound holds for
+    any number of modes, and in float32 too. First and second derivatives in the points are accurate
+    to ``10 * eps``.
 
     Args:
         output_shape: the number of modes on each axis.
-        source: ``[..., M]``, real or complex. Leading axes pair with those of the points from the
-            left. Any further ones are channels, such as coils, which share the work on the points.
-        *points: an array ``[..., M]`` for each axis of the modes, in radians and of any magnitude.
-            A `Split` or a NumPy float64 array keeps its extra bits. A point that is NaN or
-            infinite makes every mode NaN.
+        source: the strengths, ``[..., M]``, real or complex. Its first axes match the leading axes
+            of the points. Any further leading axes are channels, such as coils, which share the
+            per-point work.
+        *points: the coordinates, as one ``[..., M]`` array for each dimension. They are in radians,
+            and may have any magnitude. A `Split` or a NumPy float64 array is not rounded to
+            float32. A point that is NaN or infinite makes every mode NaN.
         iflag: the sign of the exponent, 1 or -1.
         eps: the tolerance. It may be as small as 1e-6 for complex64, and 1e-14 for complex128.
-        modeord: with 0, an axis of ``n`` modes runs up from ``-(n // 2)``. With 1 it is in the
-            order of `jax.numpy.fft.fft`.
+        modeord: the order of the modes. With 0, the frequencies on an axis of ``n`` modes increase
+            from ``-(n // 2)``. With 1 they are in the order of `jax.numpy.fft.fft`.
         deterministic: whether each run gives the same bits. False allows a GPU's atomics.
-        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
-        out_sharding: the result's sharding on an explicit mesh. By default its modes are not split.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient uses the same one.
+        out_sharding: the result's sharding on an explicit mesh. By default the mode axes are not
+            sharded.
 
     Returns:
         ``[..., *output_shape]``: complex64, or complex128 if JAX would promote an operand to that.
@@ -85,21 +88,22 @@ def nufft2(
     implementation: Implementation = "auto",
     out_sharding: OutSharding = None,
 ) -> Call[Array]:
-    """The non-uniform FFT from modes to points, in one to three dimensions.
+    """The type-2 non-uniform FFT, from Fourier modes to points, in one to three dimensions.
 
-    It is ``c[..., j] = sum_k source[..., k] * exp(iflag * 1j * dot(k, x[j]))``. With the default
-    signs it is the adjoint of `nufft1`, whose arguments and accuracy it has.
+    It computes ``c[..., j] = sum_k source[..., k] * exp(iflag * 1j * dot(k, x[j]))``, with the same
+    accuracy as `nufft1`. With the default `iflag` of each, it is the adjoint of `nufft1`.
 
     Args:
         source: ``[..., *modes]``, real or complex, with leading axes as for `nufft1`.
-        *points: an array ``[..., M]`` for each axis of the modes, as for `nufft1`. A point that is
-            NaN or infinite gives NaN in its own result.
+        *points: the coordinates, as for `nufft1`. A point that is NaN or infinite gives NaN only in
+            its own element of the result.
         iflag: the sign of the exponent, 1 or -1.
         eps: as for `nufft1`.
         modeord: as for `nufft1`.
         deterministic: whether the gradient in `source` is summed in a fixed order.
-        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
-        out_sharding: the result's sharding on an explicit mesh. By default it follows the points.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient uses the same one.
+        out_sharding: the result's sharding on an explicit mesh. By default the result is sharded
+            like the points.
 
     Returns:
         ``[..., M]``, with the dtype that `nufft1` would have.
@@ -169,7 +173,7 @@ def _stacked(op: str, points: Sequence[Array | Split]) -> list[Array]:
 
 
 def _alike(arrays: Sequence[Array]) -> list[Array]:
-    """The arrays at one shape, and split over a mesh in one way."""
+    """The arrays broadcast to a common shape and sharding."""
     labelled = [(jax.typeof(x), range(x.ndim)) for x in arrays]
     like = ShapedArray(jnp.broadcast_shapes(*(x.shape for x in arrays)), arrays[0].dtype)
     like = like.update(sharding=Partition(labelled).sharding(like, range(like.ndim)))

@@ -1,13 +1,15 @@
 """The primitives of the non-uniform FFTs.
 
-Each takes a complex source and then the parts of the points, which are ``(*leading, count, rank)``.
-The modes are ``(*leading, *shape)``, and the values ``(*leading, count)``. A leading axis may be 1,
-and then broadcasts. Where that of the points does, the channels along it share the work on them.
-Where that of the modes does, the points along it share one FFT. For nufft1, the parameter `summed`
-lists such axes, over which the result is summed.
+Each primitive takes a complex source, and then the arrays that add up to the points, each of shape
+``(*leading, count, rank)``. The modes have the shape ``(*leading, *shape)``, and the values at the
+points ``(*leading, count)``. A leading axis of size 1 broadcasts. If the points broadcast along an
+axis, it is a channel axis, and the channels share the per-point work. If the modes broadcast along
+an axis, all the points along it share one FFT. For nufft1, the parameter `summed` lists the axes of
+that second kind, and the result is summed over them.
 
-Each is the other's transpose. A derivative in the points is a transform with the modes times their
-frequencies, which is as accurate as the value. The kernel's own derivative would not be.
+The two primitives are each other's transpose. A derivative in the points is another transform, with
+each mode multiplied by its frequency, so it is as accurate as the value. Differentiating the
+spreading kernel would be less accurate.
 """
 
 import functools
@@ -87,7 +89,7 @@ def _run(
 
 
 def _labels(kind: int, avals_in: Any, _: Any, *, modes: Modes, **__: Any) -> Labels:
-    """Every shard has all the modes."""
+    """The sharding labels. The mode axes are never sharded."""
     leading = range(avals_in[-1].ndim - 2)
     sides = [[*leading, "points"], [*leading, *[None] * len(modes.shape)]]
     source, result = sides if kind == 1 else sides[::-1]
@@ -182,7 +184,8 @@ def _transpose(
             as_cotangent(source, functools.partial(other, summed=repeated)),
             *[None] * len(parts),
         ]
-    # Values that several lists of points share are summed afterwards, which sets their sharding.
+    # If several sets of points share the values, the cotangent is summed afterwards, and that sum
+    # sets its sharding.
     is_shared = any(like.shape[axis] == 1 and parts[0].shape[axis] != 1 for axis in leading)
     sharding = None if is_shared else sharding_of(like)
     return [other(summed=(), out_sharding=sharding), *[None] * len(parts)]

@@ -1,4 +1,4 @@
-"""The points of a grid op, which keep all their bits."""
+"""Checks the points and shapes of the grid ops, and converts points without rounding them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +35,7 @@ def check_linear(op: str, parts: Sequence[Any]) -> None:
 
 
 def check_size(op: str, what: str, shape: Sequence[Any]) -> None:
-    """Raises ValueError if a grid of this shape has cells that int32 cannot number."""
+    """Raises ValueError if a grid of this shape is too large for int32 indices."""
     known = [size for size in shape if not export.is_symbolic_dim(size)]
     if max(known, default=0) > LONGEST_AXIS or np.prod(known, dtype=object) > MOST_CELLS:
         raise ValueError(
@@ -45,7 +45,7 @@ def check_size(op: str, what: str, shape: Sequence[Any]) -> None:
 
 
 def checked_shape(op: str, name: str, shape: Any) -> tuple:
-    """A shape that the caller gave. One length may stand alone."""
+    """Checks a shape from the caller. A single integer means a 1-D shape."""
     is_listed = isinstance(shape, Sequence | Shape) or getattr(shape, "ndim", 0) > 0
     return tuple(
         checked_count(op, f"each length in {name}", n) for n in (shape if is_listed else [shape])

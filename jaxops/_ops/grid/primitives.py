@@ -1,12 +1,15 @@
 """The primitives of interpolate and spread. `GridDims` has the shapes of their arrays.
 
-- interpolate takes a grid, a fill value and the parts of the points. It gives their values for each
-  of `orders`, which says how often the kernel is differentiated along each axis. A grid with no
-  cells stands for one of zeros, and the fill value counts only with `has_fill`.
-- spread takes values for each of `orders`, and then the parts of the points. It gives one grid.
+- interpolate takes a grid, a fill value and the arrays that add up to the points. It returns one
+  array of values for each entry of `orders`, which gives the order of the kernel's derivative along
+  each axis. An empty grid stands for a grid of zeros. The fill value is used only if `has_fill` is
+  set.
+- spread takes one array of values for each entry of `orders`, and then the arrays that add up to
+  the points. It returns one grid.
 
-Each is the other's transpose, and a derivative in the points only raises the orders. So they close
-under differentiation, and a value and its slopes take one pass over the points.
+The two primitives are each other's transpose, and a derivative in the points only raises the
+orders. So they are closed under differentiation, and a value and its spatial derivatives take one
+pass over the points.
 """
 
 import functools
@@ -38,7 +41,7 @@ _FEW_CHANNELS = 8
 def _checked_result(
     op: str, avals: Sequence[ShapedArray], labels: Any, result: ShapedArray, out_sharding: Any
 ) -> ShapedArray:
-    """Refuses operands that a kernel would read outside of."""
+    """The result's type. Rejects shapes that would make a kernel read out of bounds."""
     sizes: dict[Any, Any] = {}
     arrays = labelled([*avals, result], labels)
     fits = all(
@@ -105,17 +108,18 @@ def _raised(order: Order, axis: int) -> Order:
 
 
 def _moves(tangents: Sequence[Any], dtype: np.dtype, dims: GridDims, like: Any) -> list[Array]:
-    """How far the points move along each axis, in a shape that broadcasts with their values."""
+    """The tangent of the points along each axis, in a shape that broadcasts with their values."""
     if not (live := [jnp.asarray(x) for x in tangents if not is_zero(x)]):
         return []
     move = total(live, np.finfo(working_dtype(dtype)).dtype)
     if sharding := sharding_of(like):
         spec = jax.P(*sharding.spec.partitions[: move.ndim - 1], None)
         move = jax.sharding.reshard(move, sharding.update(spec=spec))
-    # Unlike slices, whose transposes are padded and added, this transposes to one concatenation.
+    # `lax.split` transposes to one concatenation, whereas slices would transpose to pads and adds.
     columns = lax.split(move, [1] * dims.rank, move.ndim - 1)
     moves = [x.reshape(*x.shape[:-1], *[1] * dims.channels) for x in columns]
-    # Likewise this transposes to additions. A CPU's sum over so short an axis is 20 times slower.
+    # Concatenated copies transpose to additions. A broadcast would transpose to a reduction, which
+    # is 20 times slower on a CPU for so short an axis.
     copies = like.shape[-1] if dims.channels and not sharding else 1
     is_short = isinstance(copies, int) and 1 < copies <= _FEW_CHANNELS
     return [jnp.concatenate([x] * copies, -1) for x in moves] if is_short else moves
@@ -132,7 +136,7 @@ def zeros_as_fill(grid: Array, dims: GridDims) -> Array:
 
 
 def _no_grid(fill: Any, dims: GridDims) -> Array:
-    """The grid of zeros that goes with this fill value, and takes no memory."""
+    """An empty grid that matches this fill value. The primitive reads it as a grid of zeros."""
     shape = (*fill.shape[: dims.batch], *[0] * dims.rank, *fill.shape[dims.batch :])
     return jnp.zeros(shape, fill.dtype)
 
@@ -150,7 +154,7 @@ def _interpolate_jvp(
 ) -> tuple[list[Array], list[Any]]:
     (grid, fill, *parts), (d_grid, d_fill, *d_parts) = primals, tangents
     axes = range(0 if all(map(is_zero, d_parts)) else dims.rank)
-    # Slopes are not rounded to 16 bits before they are summed.
+    # The spatial derivatives are not rounded to 16 bits before they are summed.
     unrounded = working_dtype(dtype) if axes else dtype
     read = functools.partial(bind, primitive, dims=dims, dtype=unrounded, **params)
     wanted = tuple(dict.fromkeys([*orders, *(_raised(k, axis) for k in orders for axis in axes)]))
@@ -212,7 +216,7 @@ def _transpose_interpolate(
         paint = functools.partial(bind, spread_p, *live.values(), *parts, **params)
         results[0] = as_cotangent(grid, functools.partial(paint, dtype=grid.aval.dtype))
     if live and has_fill and ad.is_undefined_primal(fill):
-        # What a fill value of 1 gives around a grid of zeros is its weight.
+        # Interpolating a grid of zeros with a fill value of 1 gives the fill value's weights.
         ones = jnp.ones(fill.aval.shape, fill.aval.dtype)
         params |= {"has_fill": True, "dtype": ones.dtype}
         sharding = sharding_of(jax.typeof(next(iter(live.values()))))

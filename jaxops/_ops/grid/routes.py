@@ -22,7 +22,7 @@ from jaxops._math.lattice import Lattice, Order
 from jaxops._ops.grid.dims import GridDims, labelled, summed_shards
 
 MOST_POINTS = 2**31 - 2**20
-"""A kernel numbers the points of a whole batch in int32."""
+"""The kernels index the points of a whole batch in int32."""
 
 
 def _interpolate(
@@ -81,7 +81,7 @@ def grid_shape(values: tuple, lattice: Lattice, dims: GridDims) -> tuple:
 
 
 def obstacle(*arrays: Array, **_: Any) -> str | None:
-    """The last array is a part of the points."""
+    """Why no kernel supports these operands, or None. The last one has the shape of the points."""
     if (points := math.prod(arrays[-1].shape[:-1])) > MOST_POINTS:
         return f"a kernel takes up to {MOST_POINTS} points; got {points}"
     narrow = [x.dtype for x in arrays if x.dtype.itemsize < 2]
@@ -89,7 +89,7 @@ def obstacle(*arrays: Array, **_: Any) -> str | None:
 
 
 def kernel_routes(op: str, run: Callable[..., Any], per_shard: Rule, labels: Rule) -> Routes:
-    """The routes of ``run(route, target, *operands, **params)``, whose kernels always win."""
+    """The `Routes` of ``run(route, target, *operands, **params)``. "auto" prefers the kernels."""
     kernels = {
         back_end: Kernel(functools.partial(run, route), obstacle, lambda *_, **__: True, ready)
         for back_end, route, ready in (("cpu", "llvm", prepare), ("gpu", "pallas", tuple))

@@ -1,1 +1,1 @@
-"""The ops that read and sum by index."""
+"""The ops that gather, scatter and reduce by index."""

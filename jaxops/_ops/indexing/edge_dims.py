@@ -1,4 +1,4 @@
-"""The parameter that says what the operands of gather_sum, gather_dot and gather_max are."""
+"""The dimension numbers of gather_sum, gather_dot and gather_max."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxops._sums.problem import Operands
 
 KINDS = Operands("source", "edges", "edges", "edges", "source", "target", "target", "source")
-"""What each operand has an entry for: the rows of the source or the target table, or the edges."""
+"""What indexes each operand: the rows of the source table, those of the target, or the edges."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,9 +19,10 @@ class EdgeDims:
     Attributes:
         batch_dims: how many dimensions come before the edges, and before a table's rows.
         operands: the fields of `Operands` that the primitive takes, in its order.
-        sorted_ends: the promise that an end rises.
-        clipped_ends: such an end is clipped where its table is read, and still dropped where it is
-            written, as lax does with an index that is promised to be in bounds.
+        sorted_ends: a promise that the sources, or the targets, are in non-decreasing order.
+        clipped_ends: whether an out-of-range source, or target, is clipped when it is used to read
+            a table. It is still dropped when it is used to write. This matches what lax does with
+            an index that is promised to be in bounds.
     """
 
     batch_dims: int
@@ -30,11 +31,11 @@ class EdgeDims:
     clipped_ends: tuple[bool, bool] = False, False
 
     def named(self, arrays: Sequence[Any]) -> Operands:
-        """A primitive's operands, or anything that has an entry for each, by their names."""
+        """Names a primitive's operands, or any sequence that has an entry for each operand."""
         return Operands(**dict(zip(self.operands, arrays, strict=True)))
 
     def listed(self, **entries: Any) -> list[Any]:
-        """An entry for each operand: None, but for those that are named."""
+        """A list with an entry for each operand: the given `entries`, and None for the rest."""
         return [entries.get(name) for name in self.operands]
 
     @property
@@ -42,12 +43,12 @@ class EdgeDims:
         return [getattr(KINDS, name) for name in self.operands]
 
     def swapped(self) -> "EdgeDims":
-        """The same edges, the other way round."""
+        """The dimension numbers with sources and targets swapped, as in a transpose."""
         (a, b), (c, d) = self.sorted_ends, self.clipped_ends
         return dataclasses.replace(self, sorted_ends=(b, a), clipped_ends=(d, c))
 
     def clipped(self, operands: Operands, whole: Operands) -> Operands:
-        """The operands with their ends clipped, to tables that are as long as those of `whole`."""
+        """Applies `clipped_ends`, with bounds from the unsharded tables of `whole`."""
         ends = zip(("sources", "targets"), (whole.x, whole.y), self.clipped_ends)
         return operands._replace(
             **{

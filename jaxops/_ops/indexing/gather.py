@@ -68,33 +68,41 @@ def gather(
     out_sharding: OutSharding = None,
     implementation: Implementation = "auto",
 ) -> Call[Array | Quantized]:
-    """The slices of `x` at `indices` along `axis`.
+    """Gathers the slices of `x` at `indices` along `axis`.
 
-    This is Samsung ONE's CLGatherExKernel, ONNX Gather and `numpy.take`. Its gradient is a
-    scatter-add in a fixed order, which sums 16-bit floats in float32 and rounds once.
+    It corresponds to `numpy.take`, ONNX Gather and Samsung ONE's CLGatherExKernel. Use it for a
+    lookup that you differentiate, such as an embedding: its gradient is a deterministic
+    scatter-add, which accumulates 16-bit floats in float32 and rounds once.
 
     Args:
-        x: an array of any dtype, or a `Quantized`, whose slices keep their own parameters.
+        x: an array of any dtype, or a `Quantized`. For a `Quantized`, the result is a `Quantized`
+            in which each slice keeps its scale and zero point.
         indices: integers of any dtype and rank, or a list. For an axis of size ``n``, those in
             ``[-n, n)`` are valid.
-        axis: counted from the outermost dimension, or from the innermost if negative.
-        mode: what another index gives. "fill": `fill_value`, and no gradient. "clip": the nearer
-            end. "wrap": the index modulo ``n``. "raise": IndexError, or for traced indices a
-            check, which needs `jax.experimental.checkify.checkify` around the function.
-        fill_value: a constant. The default is NaN for floats, the most negative value for signed
-            integers, the largest for unsigned ones, True for bool, and a `Quantized`'s zero point.
-            PRNG keys take only the default, whose bits are all set.
-        wrap_negative_indices: False makes a negative index out of range.
-        indices_are_sorted: a promise that the indices rise, once negative ones are wrapped. It
-            saves the gradient a sort. If the promise is broken, the gradient is unspecified.
-        unique_indices: a promise, in the same way, that no two indices are the same.
-        deterministic: False lets the gradient use atomics and running sums where they are faster.
+        axis: the axis of `x` to index. A negative axis counts from the last.
+        mode: how an out-of-range index is handled. "fill" returns `fill_value`, and passes no
+            gradient to `x`. "clip" clamps the index to the axis. "wrap" takes the index modulo
+            ``n``. "raise" raises IndexError. For traced indices, "raise" adds a run-time check, so
+            the function must be wrapped in `jax.experimental.checkify.checkify`.
+        fill_value: the static scalar that "fill" returns. The default is NaN for floats, the most
+            negative value for signed integers, the largest for unsigned ones, True for bool, and
+            the zero point for a `Quantized`. PRNG keys accept only the default, a key with every
+            bit set.
+        wrap_negative_indices: whether a negative index counts from the end. If False, it is out of
+            range.
+        indices_are_sorted: a promise that the indices are in non-decreasing order once negative
+            ones are wrapped. The gradient can then skip a sort. If the promise is broken, the
+            gradient is unspecified.
+        unique_indices: a promise that no two indices are equal once negative ones are wrapped. If
+            the promise is broken, the gradient is unspecified.
+        deterministic: if False, the gradient may use atomics or plain sequential accumulation where
+            that is faster, as for `segment_sum`.
         out_sharding: the result's sharding on an explicit mesh. It is needed if `axis` is sharded,
             or if `x` and `indices` are sharded over the same mesh axis.
-        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient uses the same one.
 
     Returns:
-        `x`'s shape with `axis` replaced by the shape of `indices`.
+        An array with the shape of `x`, in which `axis` is replaced by the shape of `indices`.
 
     Examples:
         >>> x = jnp.array([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
@@ -142,7 +150,7 @@ def _gather(request: Request, x: Any, indices: Array) -> Any:
 
 
 def _take_quantized(x: Quantized, indices: Array, *, fill: Fill | None, **params: Any) -> Quantized:
-    """A parameter that varies along the axis is gathered too, with 1 or 0 for a dropped index."""
+    """Also gathers a scale or zero point that varies along `axis`, with the fill value 1 or 0."""
     axis, size = params["axis"], x.shape[params["axis"]]
 
     def varies(parameter: Any) -> bool:
@@ -186,14 +194,15 @@ def take_along_axis(
     out_sharding: OutSharding = None,
     implementation: Implementation = "auto",
 ) -> Call[Array]:
-    """For each line of `x` along `axis`, its elements at that line's own `indices`.
+    """Gathers from each 1-D slice of `x` along `axis`, at the matching slice of `indices`.
 
-    This is `numpy.take_along_axis`. The keywords are those of `gather`, and a promise about the
-    indices is about those that read one line.
+    It corresponds to `numpy.take_along_axis`. The keyword arguments are those of `gather`.
+    `indices_are_sorted` and `unique_indices` apply separately to the indices that read each 1-D
+    slice of `x`.
 
     Args:
         x: an array of any dtype.
-        indices: integers with the rank of `x`. The two broadcast along the other axes.
+        indices: integers with the rank of `x`. `x` and `indices` broadcast along the other axes.
         axis: the axis to index, or None for the flattened `x`.
 
     Examples:
@@ -236,12 +245,12 @@ def _take_along_axis(request: Request, x: Array, indices: Array) -> Array:
         )
     check_rank("take_along_axis", params["out_sharding"], x.ndim)
     if x.shape[axis] == 0 and any(x.shape[d] == 0 for d in others):
-        # There is no line to read, so NumPy takes any indices.
+        # There is no slice to read, so NumPy accepts any indices.
         dims = [None if d == axis else d for d in range(x.ndim)]
         sharding = with_dimensions(sharding_of(jax.typeof(x)), dims)
         x = x.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :], out_sharding=sharding)
-    # An axis of both operands is a batch, one of x alone is sliced, and one of the indices alone
-    # only lists more of them.
+    # An axis that both operands have is a batch axis. One that only x has is part of each slice,
+    # and one that only the indices have adds more indices.
     sliced = [d for d in others if indices.shape[d] == 1 and x.shape[d] != 1]
     listed = [d for d in range(x.ndim) if d == axis or x.shape[d] == 1]
     batch = [d for d in others if d not in sliced and d not in listed]

@@ -1,4 +1,4 @@
-"""gather_reduce."""
+"""The op `gather_reduce`: a gather fused with a segmented reduction (SpMM, or an embedding bag)."""
 
 from typing import Any, Literal
 
@@ -60,37 +60,45 @@ def gather_reduce(
     out_sharding: OutSharding = None,
     implementation: Implementation = "auto",
 ) -> Call[Array]:
-    """For each group of indices, the sum of ``weights[j] * x[indices[j]]`` over its ``j``.
+    """Gathers rows of `x` and reduces each group: by default, ``sum(weights[j] * x[indices[j]])``.
 
-    This is an embedding bag, the message passing of a graph network, the product of a sparse matrix
-    with `x`, and the step that combines the outputs of experts. By default a group is the last axis
-    of `indices`. The gathered rows are not stored, for the value or for a derivative, unless they
-    take at most 16 MiB or have at most four elements each.
+    Use it for an embedding bag, message passing in a graph network, a sparse-dense matrix product
+    (SpMM), or the combine step of a mixture of experts. By default the last axis of `indices` is
+    reduced. For groups of different sizes, pass a flat list of indices with `segment_ids` (as in
+    COO) or `offsets` (as in CSR).
+
+    The gathered rows are not materialised, for the value or for a derivative, unless they take at
+    most 16 MiB or have at most four elements each.
 
     Args:
-        x: a table of numbers or a `Quantized`, whose first axis has the rows. A `Quantized` is
-            dequantized as a whole for a maximum, or if each of its elements has its own scale.
-        indices: integers. Those outside ``[0, len(x))`` are padding: they add nothing whatever
-            their weight, and a mean does not count them.
-        weights: for a sum, numbers with the shape of `indices`. Leading axes of a row may follow,
-            which gives each head of an attention its own weight.
+        x: an array or a `Quantized`, whose first axis is indexed. The whole of a `Quantized` is
+            dequantized first if `reduce` is "max", or if each element has its own scale.
+        indices: integers. Those outside ``[0, len(x))`` are padding: they contribute nothing,
+            whatever their weight, and a mean does not count them.
+        weights: a factor for each index, allowed only with ``reduce="sum"``. Its shape is that of
+            `indices`, optionally followed by leading axes of a row. For example, with `x` of shape
+            ``[rows, heads, features]``, weights of shape ``[*indices.shape, heads]`` give each
+            attention head its own weight.
         reduce: "sum", "mean" or "max". An empty group gives 0. Rows that tie for a maximum share
             its gradient equally.
-        segment_ids: the group of each of a flat list of indices, as for `segment_sum`.
-        num_segments: the number of those groups, as for `segment_sum`.
-        offsets: in place of `segment_ids`, where each group starts in the list and where the last
-            one ends. They must not fall. Indices before the first or after the last are ignored.
-        segments_are_sorted: a promise that `segment_ids` rise, which is faster. Padding may lead
-            or trail them. If the promise is broken, the result is unspecified.
+        segment_ids: the group of each index, as for `segment_sum`. `indices` must then be 1-D.
+        num_segments: the number of groups when `segment_ids` is given, as for `segment_sum`.
+        offsets: CSR row pointers, as an alternative to `segment_ids`: group ``g`` is
+            ``indices[offsets[g]:offsets[g + 1]]``. They must be non-decreasing. Indices before the
+            first offset, or from the last one on, are ignored.
+        segments_are_sorted: a promise that `segment_ids` are in non-decreasing order, which makes
+            the op faster. Out-of-range ids may come first or last. If the promise is broken, the
+            result is unspecified.
         dtype: the result's dtype. By default it is that of ``x * weights``, where a `Quantized`
             counts as float32. A sum of integers has the dtype of `jax.numpy.sum`. Sums of floats
             run in float32 or wider, and are rounded once.
-        deterministic: False allows atomics and running sums, which drift, where they are faster.
+        deterministic: if False, the op may use atomics or plain sequential accumulation where that
+            is faster, as for `segment_sum`.
         out_sharding: the result's sharding on an explicit mesh.
-        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient uses the same one.
 
     Returns:
-        A row for each group.
+        An array with one reduced row for each group.
 
     Examples:
         >>> table = jnp.array([[2.0], [4.0], [6.0], [50.0]])
@@ -192,14 +200,14 @@ def _checked_groups(
 
 
 def _as_rows(indices: Array, size: Any) -> Array:
-    """Indices in a dtype of the primitives, which themselves drop those outside the table."""
+    """Converts indices to a dtype of the primitives, which drop out-of-range indices themselves."""
     if indices.dtype == position_dtype(size):
         return indices
     return to_positions(indices, size, "fill", wrap_negative=False)
 
 
 class _Edges:
-    """The groups of a call as the primitives take them. Each bag is one member of a batch."""
+    """A call's groups as an edge list. Without ids, each group (a bag) is one batch element."""
 
     def __init__(
         self,
@@ -255,7 +263,7 @@ class _Edges:
 
 
 def _scales_of_edges(edges: _Edges, scale: Array, head_dims: int) -> Array:
-    """Each edge's scales, from those of the rows. They may vary along the first `head_dims`."""
+    """Gathers each edge's scales, which may vary along the first `head_dims` axes of a row."""
     whole = with_dimensions(sharding_of(jax.typeof(scale)), [])
     return gather(
         scale.squeeze(tuple(range(head_dims + 1, scale.ndim))),
@@ -271,8 +279,8 @@ def _scales_of_edges(edges: _Edges, scale: Array, head_dims: int) -> Array:
 def _scaled(weights: Array, scale: Array) -> Array:
     """Half of ``weights * scale``, which is finite if both are.
 
-    A value that equals its zero point then gives 0. Any other still overflows once its term is
-    doubled, as it would have if it were dequantized first.
+    A value that equals its zero point then contributes 0, and not ``inf * 0``. Any other value
+    still overflows when its term is doubled, as it would if it were dequantized first.
     """
     half, largest = weights * (scale / 2), jnp.finfo(weights.dtype).max
     overflows = (abs(half) > largest) & (abs(weights) <= largest)
@@ -280,7 +288,7 @@ def _scaled(weights: Array, scale: Array) -> Array:
 
 
 def _quantized_sum(edges: _Edges, x: Quantized, weights: Array | None, dtype: np.dtype) -> Array:
-    """Sums the bytes less their zero points. Scales that differ by row go into the weights."""
+    """Sums ``values - zero_point`` without dequantizing. Per-row scales fold into the weights."""
     rank, factor = len(x.shape), jnp.ones((), dtype)
     scale = lax.broadcast_to_rank(jnp.asarray(x.scale, dtype), rank)
     head_dims = 0 if weights is None else weights.ndim - edges.sources.ndim
@@ -289,7 +297,7 @@ def _quantized_sum(edges: _Edges, x: Quantized, weights: Array | None, dtype: np
         own: Any = _scales_of_edges(edges, scale, head_dims)
     elif weights is None:
         own, factor = None, scale[0]
-    else:  # With the least scale in the weights, no sum overflows unless its result does.
+    else:  # With the smallest scale in the weights, no sum overflows unless its result does.
         own = lax.stop_gradient(scale).min()
         factor = scale[0] / own
     if weights is not None:
@@ -304,7 +312,7 @@ def _quantized_sum(edges: _Edges, x: Quantized, weights: Array | None, dtype: np
 
 
 def _reads_bytes(x: Quantized, reduce: str, dtype: np.dtype) -> bool:
-    """Whether `_quantized_sum` serves. Scales along a row would make weights as big as rows."""
+    """Whether `_quantized_sum` applies. Per-element scales would make weights as big as rows."""
     scale = np.shape(x.scale)
     each_element = len(scale) > 1 and scale[0] != 1 and scale[-1] != 1
     return reduce != "max" and not each_element and dtype.kind != "c" and x.shape[0] != 0

@@ -1,4 +1,4 @@
-"""The checks of indices, for any op. Each takes the name of the op, for its errors."""
+"""Index validation for all the ops. Each check takes the op's name for its error messages."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -95,13 +95,14 @@ def checked_segments(op: str, ids: Any, num_segments: Any) -> tuple[Any, Any]:
             f"{op}: pass num_segments when segment_ids are traced, as it sets the result's shape."
         )
     size = int(values.max(initial=0)) + 1 if np.any(values >= 0) else 0
-    if size >= 2**31 and values.dtype.itemsize < 8:  # Larger ids were cut to this on the way.
+    # `_narrow` clipped any larger ids to 2**31 - 1.
+    if size >= 2**31 and values.dtype.itemsize < 8:
         raise ValueError(f"{op}: segment_ids must be below 2**31 - 1 unless jax_enable_x64 is set.")
     return checked, size
 
 
 def _stack(op: str, items: list[Any], size: Any, mode: str) -> Any:
-    """The items of a list as one array. Promotion would wrap or round some mixes of dtypes."""
+    """Stacks a list of indices. Plain promotion would wrap or round some mixes of dtypes."""
     if any(isinstance(item, jax.ShapeDtypeStruct) for item in items):
         raise TypeError(f"{op}: each index must be an array or an integer; got a spec in a list.")
     if len({item.shape for item in items}) > 1:
@@ -120,10 +121,10 @@ def _stack(op: str, items: list[Any], size: Any, mode: str) -> Any:
 
 
 def _check_range(op: str, indices: Any, size: Any, axis: int, wrap_negative: bool) -> None:
-    # An empty axis is an error of shape, which the primitive reports in every mode.
+    # Indexing an empty axis is a shape error, which the primitive reports in every mode.
     if isinstance(indices, jax.ShapeDtypeStruct) or indices.size == 0 or size == 0:
         return
-    # A check on the device would compile, in a plan's call too.
+    # Check on the host where possible. A check on the device would compile, even in a plan's call.
     indices = indices if (values := known_values(indices)) is None else values
     message = f"{op}: index {{}} is out of range for axis {axis}, whose size is {{}}."
     if isinstance(indices, np.ndarray) and not export.is_symbolic_dim(size):

@@ -45,7 +45,7 @@ def frozen(**options: Any) -> tuple[tuple[str, Any], ...]:
 
 
 def checked_count(op: str, name: str, count: Any) -> Any:
-    """A size that the caller gave."""
+    """Checks a size from the caller, which must be a static non-negative integer or symbolic."""
     if export.is_symbolic_dim(count):
         return count
     if isinstance(count, bool | np.bool_):

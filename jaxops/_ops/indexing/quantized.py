@@ -27,7 +27,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _real_number(value: Any) -> float:
-    """`float`, without its reading of strings, complex numbers and lists of one element."""
+    """Like `float`, but raises TypeError for strings, complex numbers and one-element lists."""
     if isinstance(value, str | bytes) or np.ndim(value) or np.iscomplexobj(value):
         raise TypeError
     return float(value)
@@ -54,7 +54,7 @@ def _checked_array(name: str, value: Any, shape: tuple) -> Any:
 
 
 def _check_range(name: str, value: Any, accepted: str, is_valid: Callable[[Any], Any]) -> None:
-    """Checks a parameter on the host, as far as this process knows its values."""
+    """Checks a parameter's range on the host. Tracers and non-addressable shards are skipped."""
     if isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):
         return
     parts = [x.data for x in value.addressable_shards] if isinstance(value, Array) else [value]
@@ -67,18 +67,21 @@ def _check_range(name: str, value: Any, accepted: str, is_valid: Callable[[Any],
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quantized:
-    """Asymmetric 8-bit data: ``real = scale * (values - zero_point)``.
+    """An array with asymmetric 8-bit quantization: ``real = scale * (values - zero_point)``.
 
-    It is a pytree. Each parameter is a scalar, or an array that has the rank of `values` and
-    broadcasts to them, such as one of the shape ``[rows, 1]``. A scalar whose value is known is
-    static. Arrays and traced scalars are leaves, as `values` is, so new ones do not recompile.
-    A traced scalar is kept with the rank of `values`. The constructor checks the range of each
-    parameter that is not traced, and waits for it if it is on a device.
+    `gather` and `gather_reduce` accept one as their table. `scale` and `zero_point` are each a
+    scalar, or an array that has the rank of `values` and broadcasts to it, such as ``[rows, 1]``
+    for per-row quantization.
+
+    A Quantized is a pytree. A concrete scalar `scale` or `zero_point` is static. An array or a
+    traced scalar is a leaf, as `values` is, so changing its value does not cause a recompilation. A
+    traced scalar is reshaped to the rank of `values`. The constructor checks the range of `scale`
+    and `zero_point` unless they are traced, and blocks on them if they are on a device.
 
     Attributes:
         values: a uint8 or int8 array.
-        scale: positive numbers.
-        zero_point: the integers that stand for 0, in the range of the values' dtype.
+        scale: the quantization step, which must be positive and finite.
+        zero_point: the integer that represents 0, which must be in the range of the values' dtype.
 
     Examples:
         >>> q = Quantized.from_float(np.array([-1.0, 0.0, 2.5]), scale=0.5, zero_point=127)
@@ -132,10 +135,10 @@ class Quantized:
         *,
         rounding: Literal["away", "even"] = "away",
     ) -> "Quantized":
-        """The nearest values to `x`. Those out of range saturate, and NaN becomes the zero point.
+        """Quantizes `x` to nearest. Out-of-range values saturate, and NaN becomes the zero point.
 
-        By default a tie goes away from zero, as in Samsung ONE. With ``rounding="even"`` it goes to
-        the even multiple of `scale`, as in ONNX and torch.
+        By default a tie rounds away from zero, as in Samsung ONE. With ``rounding="even"`` it
+        rounds to the even multiple of `scale`, as in ONNX and torch.
         """
         check_option("Quantized.from_float", "rounding", rounding, ("away", "even"))
         x = operand("Quantized.from_float", "x", x)
@@ -146,7 +149,8 @@ class Quantized:
         check_real("Quantized.from_float", "x", real)
         real = real if real.dtype == np.float64 else real.astype(np.float32)
         step, zero = checked._parameters(real.dtype)
-        # XLA's quotient can be an ULP or two off, so a product decides which side of a tie it is.
+        # XLA's quotient can be off by an ULP or two, so a product decides which side of a tie x is
+        # on.
         whole = jnp.floor(abs(real) / step)
         tie = (whole + 0.5) * step
         rises_at_tie = rounding == "away" or whole % 2 == 1

@@ -1,4 +1,4 @@
-"""scatter_add."""
+"""The op `scatter_add`: a deterministic ``x.at[indices].add(updates)``."""
 
 from typing import Literal
 
@@ -33,19 +33,21 @@ def scatter_add(
     out_sharding: OutSharding = None,
     implementation: Implementation = "auto",
 ) -> Call[Array]:
-    """`x` with `updates` added to its slices at `indices` along `axis`.
+    """Returns `x` with `updates` added to its slices at `indices` along `axis`.
 
-    This is ``x.at[indices].add(updates)`` in a fixed order, with 16-bit floats summed in float32
-    and rounded once. If `x` is donated to `jax.jit`, it is changed in place, and the cost follows
-    the indices and not the table. The other keywords are those of `gather`.
+    This is a deterministic ``x.at[indices].add(updates)``, which accumulates 16-bit floats in
+    float32 and rounds once. If `x` is donated to `jax.jit`, it is updated in place, and the cost
+    then depends on the number of indices and not on the size of `x`. The keyword arguments that are
+    not listed here are those of `gather`.
 
     Args:
-        x: numbers. The result has the type of ``x + updates``.
+        x: the array to add to. The result has the dtype of ``x + updates``.
         indices: integers of any dtype and rank, or a list. They may repeat.
         updates: numbers that broadcast to the shape of ``gather(x, indices, axis)``.
         axis: the axis of `x` to index.
-        mode: as for `gather`. "drop" is another name for "fill": the update is left out.
-        out_sharding: the result's sharding on an explicit mesh; that of `x` by default.
+        mode: how an out-of-range index is handled, as for `gather`. "drop" and "fill" both discard
+            its update.
+        out_sharding: the result's sharding on an explicit mesh. The default is that of `x`.
 
     Examples:
         >>> scatter_add(jnp.zeros(3), [0, 2, 0, 7], jnp.array([1.0, 2.0, 3.0, 4.0]))

@@ -1,4 +1,4 @@
-"""The reductions over segments: sum, mean, maximum, minimum and softmax."""
+"""The segmented reductions: sum, mean, maximum, minimum and softmax."""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +37,7 @@ def _call(
     implementation: str,
     fill_value: Any = None,
 ) -> Call[Array]:
-    """The first phase of every op here. It takes the op's own arguments, by their names."""
+    """The first phase (see `_core.op`) of every segment op. It takes the op's arguments by name."""
     data = operand(name, "data", data)
     params = shared_params(
         name,
@@ -62,21 +62,21 @@ def _call(
 def _table_params(
     request: Request, data: Array, ids: Array, out_sharding: bool = True
 ) -> dict[str, Any]:
-    """By default the segments are whole on each device, and the other axes stay as in `data`."""
+    """The primitive's parameters. By default only the row axes are sharded, as in `data`."""
     params = dict(request.options) | request.route
     default = with_dimensions(sharding_of(jax.typeof(data)), [None, *range(ids.ndim, data.ndim)])
     return params | {"out_sharding": (out_sharding and params["out_sharding"]) or default}
 
 
 def _counts(ids: Array, rank: int, *, out_sharding: Any, **params: Any) -> Array:
-    """The size of each segment, with this rank."""
+    """The size of each segment, with trailing axes of size 1 up to `rank`."""
     params |= {"out_sharding": with_dimensions(out_sharding, [0]), "implementation": "xla"}
     counts = bind(scatter_add_p, jnp.ones_like(ids, np.int32), ids, **params)
     return jnp.expand_dims(counts, range(1, rank))
 
 
 def as_mean(total: Array, counts: Array) -> Array:
-    """A sum over the number of its terms, or 0 if it has none."""
+    """Divides each sum by its number of terms. An empty sum gives 0."""
     # Not `jnp.maximum`, whose rule for jet fails on integers.
     return total / jnp.where(counts == 0, 1, counts).astype(total.dtype)
 
@@ -95,21 +95,25 @@ def segment_sum(
 ) -> Call[Array]:
     """For each segment ``s``, the sum of ``data[i]`` over the ``i`` with ``segment_ids[i] == s``.
 
-    This is `jax.ops.segment_sum` with the same bits on each run. A long sum does not drift, and
-    16-bit floats are summed in float32 and rounded once.
+    This is a deterministic `jax.ops.segment_sum`: each run gives the same bits. Long segments stay
+    accurate, because rounding error does not build up as it does in a sequential sum. 16-bit floats
+    are accumulated in float32 and rounded once.
 
     Args:
-        data: numbers, whose shape starts with that of `segment_ids`. Bools are counted.
-        segment_ids: integers. Those outside ``[0, num_segments)``, such as -1, are padding: they
-            add nothing, and get a zero gradient.
-        num_segments: the length of the result. It may not be traced. By default it is one more
-            than the largest id, which must then be known.
-        indices_are_sorted: a promise that the ids rise, which saves a sort. Padding may lead or
-            trail them. If the promise is broken, the sums are unspecified.
-        unique_indices: a promise, in the same way, that no segment has two elements.
-        deterministic: False allows atomics and running sums, which drift, where they are faster.
+        data: an array whose shape starts with that of `segment_ids`. Bools are summed as integers.
+        segment_ids: integers. Ids outside ``[0, num_segments)``, such as -1, mark padding: those
+            elements of `data` contribute nothing, and get a zero gradient.
+        num_segments: the length of the result, which must be static. The default is one more than
+            the largest id, and is available only if `segment_ids` is not traced.
+        indices_are_sorted: a promise that the ids are in non-decreasing order, which saves a sort.
+            Padding ids may come first or last. If the promise is broken, the sums are unspecified.
+        unique_indices: a promise that no segment has more than one element. If the promise is
+            broken, the sums are unspecified.
+        deterministic: if False, the op may use atomics or plain sequential accumulation where that
+            is faster. The bits may then vary between runs, and the rounding error may grow with the
+            length of a segment.
         out_sharding: the result's sharding on an explicit mesh.
-        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient uses the same one.
 
     Examples:
         >>> segment_sum(jnp.array([1, 10, 100, 1000]), [0, -1, 1, 0])
@@ -137,9 +141,10 @@ def segment_mean(
     out_sharding: OutSharding = None,
     implementation: Implementation = "auto",
 ) -> Call[Array]:
-    """The mean of each segment, with the arguments of `segment_sum`. Integers become floats.
+    """The mean of each segment.
 
-    An empty segment gives 0, and its derivatives are 0.
+    The arguments are those of `segment_sum`. Integers are promoted to floats. An empty segment
+    gives 0, and its derivatives are 0.
 
     Examples:
         >>> segment_mean(jnp.array([2.0, 4.0, 7.0]), [0, 0, 2])
@@ -170,13 +175,14 @@ def segment_max(
     out_sharding: OutSharding = None,
     implementation: Implementation = "auto",
 ) -> Call[Array]:
-    """The maximum of each segment of real `data`, with the arguments of `segment_sum`.
+    """The maximum of each segment of real `data`.
 
-    NaN propagates. The elements that tie for a maximum share its gradient equally.
+    The arguments are those of `segment_sum`, and `fill_value`. NaN propagates. The elements that
+    tie for a maximum share its gradient equally.
 
     Args:
-        fill_value: the constant that an empty segment gives. By default it is the lowest value of
-            the dtype, which is -inf for floats.
+        fill_value: the result for an empty segment, as a static scalar. The default is the lowest
+            value of the dtype, which is -inf for floats.
 
     Examples:
         >>> segment_max(jnp.array([2.0, 4.0, 7.0]), [0, 0, 2], fill_value=0)
@@ -198,7 +204,10 @@ def segment_min(
     out_sharding: OutSharding = None,
     implementation: Implementation = "auto",
 ) -> Call[Array]:
-    """The minimum of each segment, as `segment_max` gives the maximum.
+    """The minimum of each segment of real `data`.
+
+    It has the arguments and the behaviour of `segment_max`, except that the default `fill_value` is
+    the highest value of the dtype, which is inf for floats.
 
     Examples:
         >>> segment_min(jnp.array([2.0, 4.0, 7.0]), [0, 0, 2])
@@ -240,10 +249,11 @@ def segment_softmax(
     out_sharding: OutSharding = None,
     implementation: Implementation = "auto",
 ) -> Call[Array]:
-    """``exp(data)`` over its sum in each segment, with the arguments of `segment_sum`.
+    """The softmax within each segment: ``exp(data)`` divided by its sum over the segment.
 
-    The result has the shape of `data`, and is computed in float32 or wider. Padding gives 0, and so
-    does a segment that is all -inf.
+    The arguments are those of `segment_sum`. The result has the shape of `data`, and is computed in
+    float32 or wider. It is 0 for an element with a padding id, and throughout a segment whose
+    elements are all -inf.
 
     Examples:
         >>> segment_softmax(jnp.array([1.0, 1.0, 5.0, 9.0]), [0, 0, 1, -1])

@@ -1,1 +1,1 @@
-"""The ops that make, take apart and sum phase factors."""
+"""The ops that build, decompose and sum complex phase factors."""

@@ -1,4 +1,4 @@
-"""The factors of a phase, such as a time and a frequency, which must keep all their bits."""
+"""Passes the factors of a phase, such as a time and a frequency, into `jit` without rounding."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -42,7 +42,10 @@ def keep_bits(op: str, name: str, value: Any) -> Any:
 
 
 def as_planned(op: str, _: Any, operands: Sequence[Any], planned: Sequence[Any]) -> tuple:
-    """Integers from the host are split only if they need it, or if the planned ones did."""
+    """The `Op.conform` of phase factors: splits a host value if the plan expects a `Split`.
+
+    The first phase splits host integers only if they overflow int32, so a call's may be unsplit.
+    """
     return tuple(
         split_on_host(op, "an operand", x)
         if isinstance(form, Split) and isinstance(x, int | np.ndarray | np.generic)
@@ -62,12 +65,12 @@ def parts_of(op: str, name: str, factor: Array | Split) -> list[Array]:
 
 
 def promotable(x: Array) -> Array:
-    """JAX promotes few numbers of under 16 bits, and float32 holds them all."""
+    """Casts dtypes of under 16 bits, few of which JAX promotes, to float32, which is exact."""
     narrow = jnp.issubdtype(x.dtype, jnp.number) and x.dtype.itemsize < 2
     return x.astype(np.float32) if narrow else x
 
 
 def complex_dtype(*operands: Array) -> np.dtype:
-    """That of a Fourier sum: complex64, or complex128 if JAX would promote an operand to that."""
+    """The dtype of a Fourier sum: complex64, or complex128 if an operand promotes to it."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.promote_types(inexact_type(*map(promotable, operands))[0], np.complex64)

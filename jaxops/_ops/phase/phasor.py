@@ -1,4 +1,4 @@
-"""phasor."""
+"""The op `phasor`: a unit complex number whose phase is an exact product."""
 
 import functools
 from typing import Any
@@ -24,17 +24,21 @@ from jaxops._ops.phase.split import Split
 
 @op("x", "freq", conform=functools.partial(as_planned, "phasor"))
 def phasor(x: ArrayLike | Split, freq: ArrayLike | Split) -> Call[Array]:
-    """``exp(2j*pi*x*freq)``, with the product taken exactly.
+    """Computes ``exp(2j*pi*x*freq)`` without rounding the product ``x*freq`` first.
 
-    The whole cycles of the product are dropped before any rounding, so the phase does not decay
-    as `x` grows. An int32 is taken exactly. A NumPy float64 or a Python float keeps 48 bits even
-    with x64 off; pass it through `split` if it must first enter `jit`, `grad` or `vmap`.
+    Use it when the phase spans many cycles, as with long signals or large positions. The product is
+    reduced modulo one cycle before any rounding, so the phase error does not grow with `x`. An
+    int32 operand is used exactly. A NumPy float64 or a Python float keeps 48 significant bits even
+    with x64 off. If such a value must first be an argument of `jit`, `grad` or `vmap`, call `split`
+    on it beforehand.
 
-    The derivatives use the exact phase, but are float32, and so are the sums in a gradient.
+    Derivatives are evaluated at the exact phase, but otherwise have only the result's precision.
+    For complex64 they are computed in float32, and so are the sums in a gradient.
 
     Args:
-        x: a position or a time: real numbers, or a `split` of them.
-        freq: cycles for each unit of `x`, in the same forms. It broadcasts with `x`.
+        x: a position or a time, as real numbers or a `Split`.
+        freq: the frequency in cycles per unit of `x`, as real numbers or a `Split`. It broadcasts
+            with `x`.
 
     Returns:
         complex64, or complex128 where JAX would promote the operands to float64.
@@ -65,12 +69,12 @@ def _xla(target: Target, *parts: Array, x_parts: int, dtype: np.dtype) -> Array:
 
 
 def _radians(turns: Array) -> Array:
-    """``2π * turns``. XLA would multiply a constant factor of `turns` by 2π first, and overflow."""
+    """``2π * turns``, pinned so that XLA cannot fold 2π into a constant factor and overflow."""
     return pin(turns) * (2 * np.pi)
 
 
 def _definition(*parts: Array, x_parts: int, dtype: np.dtype) -> Array:
-    """phasor up to a constant factor: the phase is measured from its present value."""
+    """`phasor` up to a constant factor: the phase is relative to its value at the primals."""
     x, freq = total(parts[:x_parts], dtype), total(parts[x_parts:], dtype)
     x0, freq0 = lax.stop_gradient(x), lax.stop_gradient(freq)
     turns = (x - x0) * freq + x0 * (freq - freq0)  # The product itself could overflow.
@@ -86,7 +90,8 @@ def _jvp(primitive: Primitive, parts: Any, tangents: Any, *, x_parts: int, dtype
         if live := [jnp.asarray(t) for t in tangents[side] if not is_zero(t)]:
             rate = total([jnp.asarray(part) for part in parts[other]], dtype)
             terms.append(total(live, dtype) * rate)
-    # In forward and in reverse mode, a zero sin or cos is applied before 2π meets a huge rate.
+    # Multiply by sin and cos before 2π, in forward and in reverse mode. A huge rate times 2π could
+    # overflow, and a zero sin or cos would then give NaN.
     turns = pin(functools.reduce(jnp.add, terms))
     return value, lax.complex(_radians(turns * -lax.imag(value)), _radians(turns * lax.real(value)))
 

@@ -1,11 +1,12 @@
 """phasor_sum, and the rules of its primitive.
 
-The primitive takes a complex `c` of the shape ``(*batch, N)``, then the `x_parts` arrays of the
-shape ``(*batch, N, D)`` that add up to the points, then the parts of the frequencies,
-``(*batch, M, D)``. Any axis of the batch may be 1, and then broadcasts.
+The primitive's operands are a complex `c` of shape ``(*batch, N)``, then `x_parts` arrays of shape
+``(*batch, N, D)`` that add up to the points, and then arrays of shape ``(*batch, M, D)`` that add
+up to the frequencies. A batch axis of size 1 broadcasts.
 
-Its transpose in `c` is itself, with the points and the frequencies swapped. Its derivatives in
-those are sums with a further channel for each dimension. So no order needs another primitive.
+The transpose in `c` is the same primitive with the points and the frequencies swapped. A derivative
+in the points or the frequencies is also the same primitive, with an extra channel for each of the
+``D`` dimensions. So it is closed under differentiation.
 """
 
 import functools
@@ -42,16 +43,18 @@ def phasor_sum(
 ) -> Call[Array]:
     """The Fourier sum ``out[..., m] = sum_j c[..., j] * exp(2j*pi * dot(freq[m], x[j]))``.
 
-    The points and the frequencies may lie anywhere. The matrix of their phases is never stored,
-    in the value or in any derivative, and each phase is within 2e-6 rad, however large it is. The
-    terms are added in a fixed order. Negate `freq` for the opposite sign.
+    This is a direct non-uniform DFT: neither the points nor the frequencies need lie on a grid. The
+    ``M × N`` matrix of phases is never materialised, for the value or for any derivative. Each
+    phase is accurate to 2e-6 rad, however large it is, and the terms are added in a fixed order.
+    Negate `freq` for the opposite sign of the exponent.
 
     Args:
-        c: the ``[..., N]`` coefficients, real or complex. Leading axes, such as coils or channels,
-            share each sine and cosine.
+        c: the ``[..., N]`` coefficients, real or complex. Its leading axes, such as coils or
+            channels, share the work of computing the sines and cosines.
         x: the ``[N, D]`` or ``[N]`` points, in any form that `phasor` takes.
-        freq: the ``[M, D]`` or ``[M]`` frequencies, in cycles for each unit of `x`, likewise.
-        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
+        freq: the ``[M, D]`` or ``[M]`` frequencies in cycles per unit of `x`, in any form that
+            `phasor` takes.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient uses the same one.
 
     Returns:
         The ``[..., M]`` sums: complex64, or complex128 if JAX would promote an operand to that.
@@ -105,12 +108,12 @@ def _result(c: ShapedArray, *parts: ShapedArray, x_parts: int, **_: Any) -> Shap
 
 
 def _by_dimension(parts: Sequence[Array], dtype: np.dtype) -> Array:
-    """The sum of the parts, with its dimensions as a first axis."""
+    """The sum of the parts, with the coordinate axis ``D`` moved to the front."""
     return jnp.moveaxis(total(list(map(jnp.asarray, parts)), dtype), -1, 0)
 
 
 def _stacked(first: Array, rest: Array) -> Array:
-    """`first` as one more channel, before those along the first axis of `rest`."""
+    """Prepends `first` to `rest` as one more channel on axis 0."""
     rest = _whole_first_axis(rest)
     channel = jax.typeof(rest).update(shape=(1, *rest.shape[1:]))
     return jnp.concatenate([broadcast_like(first[None], channel), rest])
@@ -130,7 +133,7 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tu
     dx, dfreq = ([t for t in side if not is_zero(t)] for side in sides)
 
     def sums(first: Any, factors: Sequence[Array], weights: Sequence[Array]) -> tuple[Array, Array]:
-        """In one pass: the sum of `first`, and the change of that of `c` with the phases."""
+        """In one pass: the Fourier sum of `first`, and the tangent of `c`'s sum in the phases."""
         channels = c[None] * _by_dimension(factors, c.dtype)
         channels = channels if is_zero(first) else _stacked(first, channels)
         result = bind(primitive, channels, *(part[None] for part in parts), **params)
@@ -165,7 +168,7 @@ def _reshaped(x: Array, shape: Sequence[Any], partitions: Sequence[Any]) -> Arra
 
 
 def _merged(freq: Array) -> Array:
-    """``(*batch, size, M, D)`` as one list, split over the mesh axes of both `size` and `M`."""
+    """Merges `size` and `M` in ``(*batch, size, M, D)``, keeping the mesh axes of both."""
     *batch, size, count, dimensions = freq.shape
     *leading, first, second, last = jax.typeof(freq).sharding.spec.partitions
     names = tuple(jax.tree.leaves([first, second])) or None
@@ -175,7 +178,8 @@ def _merged(freq: Array) -> Array:
 def _batch(primitive: Primitive, operands: Any, dims: Any, **params: Any) -> tuple[Array, int]:
     first = 1 + params["x_parts"]
     if all(dim is None for dim in dims[:first]):
-        # Frequencies alone make a longer list, whose gradient in `c` needs no row for each member.
+        # If only the frequencies are mapped, merge them into one longer list. The gradient in `c`
+        # then needs no separate row for each batch element.
         freq = jnp.broadcast_arrays(
             *(
                 jnp.expand_dims(x, -3) if dim is None else jnp.moveaxis(x, dim, -3)

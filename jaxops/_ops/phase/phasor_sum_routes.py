@@ -27,9 +27,9 @@ _CPU_TILE, _ACCELERATOR_TILE = 2**19, 2**23
 """About how many phases the XLA route stores at a time."""
 
 _FEW_TERMS = 4096
-"""A sum of fewer terms is not worth compiling in two ways."""
+"""A sum of fewer terms is not worth compiling both the float64 and the integer method."""
 _FEW_TERMS_ON_CUDA = 2**23
-"""With fewer, a GPU is as fast in integers, and is spared a branch, which waits for the host."""
+"""With fewer terms, the integer method is as fast on a GPU, and avoids a branch's host sync."""
 
 
 def result_shape(c: Any, *parts: Any) -> tuple:
@@ -63,7 +63,7 @@ def _compute(
 def _by_best_method(
     function: Callable[..., Array], target: Target, c: Array, x: Parts, freq: Parts
 ) -> Array:
-    """Whether float64 is exact enough depends on the values, so the program chooses as it runs."""
+    """Chooses float64 or integer phases at run time, as float64 is too coarse for some values."""
 
     def by_integers(**options: int) -> Array:
         method = in_integers(x, freq, np.finfo(c.dtype).dtype, target.multiply, **options)
@@ -73,7 +73,7 @@ def _by_best_method(
     few = _FEW_TERMS_ON_CUDA if target.platform == "cuda" else _FEW_TERMS
     if not (target.fast_float64 and c.dtype == np.complex64 and terms >= few):
         return by_integers()
-    # Integers are seldom needed here, and a loop over their products is quicker to compile.
+    # The integer branch is seldom taken, so it is a rolled loop, which compiles faster.
     return lax.cond(
         fits_float64(x, freq),
         functools.partial(function, IN_FLOAT64, c, x, freq),
@@ -82,7 +82,7 @@ def _by_best_method(
 
 
 def _nan_unless_finite(parts: Parts, values: Array) -> Array:
-    """A fraction of a turn cannot be NaN, so the values that go with a factor stand in for it."""
+    """Sets `values` to NaN where a factor is not finite, since an integer phase cannot be NaN."""
     finite = functools.reduce(jnp.logical_and, (jnp.isfinite(x).all(-1) for x in parts))
     return jnp.where(finite[:, None], values, complex(np.nan, np.nan))
 
@@ -107,17 +107,17 @@ def _gpu_obstacle(c: Array, *parts: Array, x_parts: int) -> str | None:
 
 
 def _wins_on_cpu(target: Target, c: Array, *parts: Array, x_parts: int) -> bool:
-    """XLA finds phases of complex64 by a matrix product, which was faster from 96 dimensions."""
+    """For complex64, XLA computes the phases by a matmul, which was faster from 96 dimensions."""
     return parts[0].shape[-1] <= 64 or c.dtype != np.complex64
 
 
 def _wins_on_gpu(*operands: Any, **params: Any) -> bool:
-    """The XLA route stores each tile of sines, and fuses with nothing either."""
+    """The kernel always wins: XLA stores each tile of sines, and fuses with no neighbour either."""
     return True
 
 
 def _labels(avals_in: Any, avals_out: Any, *, x_parts: int, **_: Any) -> Labels:
-    """No shard has only some dimensions of a point, so that axis corresponds to no other."""
+    """The coordinate axis ``D`` is never sharded, so it gets a label that no other axis shares."""
     batch = range(avals_in[0].ndim - 1)
     kinds = ["points"] * x_parts + ["frequencies"] * (len(avals_in) - 1 - x_parts)
     parts = [[*batch, kind, object()] for kind in kinds]
@@ -125,14 +125,14 @@ def _labels(avals_in: Any, avals_out: Any, *, x_parts: int, **_: Any) -> Labels:
 
 
 def _labelled(avals: Sequence[ShapedArray], x_parts: int) -> list[Labelled]:
-    """The operands and then the result, without the axis of the dimensions."""
+    """The labelled operands and then the result, without the coordinate axis ``D``."""
     rank = avals[0].ndim
     labels = _labels(avals[:-1], avals[-1:], x_parts=x_parts)
     return [(aval, own[:rank]) for aval, own in zip(avals, labels)]
 
 
 def result_sharding(avals: Sequence[ShapedArray], x_parts: int) -> NamedSharding:
-    """The result is split like the operands' leading axes, and then like the frequencies."""
+    """The result is sharded like the operands' leading axes, and then like the frequencies."""
     *operands, result = _labelled(
         [*avals, ShapedArray(result_shape(*avals), np.complex64)], x_parts
     )

@@ -11,7 +11,7 @@ from jaxops._math.pins import pinned
 
 
 def pin(x: Array) -> Array:
-    """`x`, kept apart from what is done to it next. So are its derivatives."""
+    """Returns `x`, and stops XLA from reassociating across it. Its derivatives are pinned too."""
     return pin_p.bind(x)
 
 

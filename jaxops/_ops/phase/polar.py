@@ -1,8 +1,8 @@
 """polar, and the two linear primitives that are its derivative.
 
 ``polar_tangent`` and ``polar_cotangent`` are each other's transpose. Both take `abs` and `angle`
-and recompute sin and cos, so reverse mode keeps nothing else. Their parameter `wrt` names the
-operands that have a tangent: a zero tangent is left out, as ``inf * 0`` would be NaN.
+and recompute sin and cos, so reverse mode saves no other residuals. Their parameter `wrt` names the
+operands that have a tangent. A zero tangent is left out, because ``inf * 0`` would be NaN.
 """
 
 import functools
@@ -39,14 +39,16 @@ def polar(
 ) -> Call[Array]:
     """The complex number ``abs*cos(angle) + 1j*abs*sin(angle)``.
 
-    This is Huawei CANN's aclnnPolar, and `torch.polar`. Special values are those of the two IEEE
-    products. Derivatives of any order hold for zero and negative `abs`, and reverse mode keeps
-    only the two operands.
+    Use it in place of ``abs * jnp.exp(1j * angle)``. It corresponds to `torch.polar` and to Huawei
+    CANN's aclnnPolar. Infinities, NaNs and signed zeros are those of the two IEEE products.
+    Derivatives of any order are correct for zero and negative `abs` too, and reverse mode saves
+    only the two operands as residuals.
 
     Args:
-        abs: the magnitude: real, of any sign.
-        angle: the angle in radians: real, of any size. It broadcasts with `abs`.
-        implementation: "auto", "xla", "pallas" or "llvm". The gradient takes the same route.
+        abs: the magnitude, which is real and may have either sign.
+        angle: the angle in radians, which is real and may be arbitrarily large. It broadcasts with
+            `abs`.
+        implementation: "auto", "xla", "pallas" or "llvm". The gradient uses the same one.
 
     Returns:
         complex128 for float64 operands, and otherwise complex64, computed in float32.
@@ -66,7 +68,7 @@ def _polar(request: Request, abs: Array, angle: Array) -> Array:
     check_real("polar", "abs", abs)
     check_real("polar", "angle", angle)
     common, weak_type = inexact_type(abs, angle)
-    # A 16-bit float stays as it is, but must not round the other operand.
+    # A 16-bit float keeps its dtype, but the other operand must not be rounded to that dtype.
     operands = [
         convert(x, common if x.dtype == common else working_dtype(common), weak_type)
         for x in (abs, angle)
@@ -74,7 +76,7 @@ def _polar(request: Request, abs: Array, angle: Array) -> Array:
     return bind(polar_p, *align_ranks("polar", operands), **request.route)
 
 
-# The formulas, for both routes.
+# The formulas, which the XLA implementation and the kernels share.
 
 
 def _widen(x: Array) -> Array:
@@ -118,7 +120,7 @@ def _with_sincos(
 
 
 def _reduce_vector(target: Target, abs: Array, angle: Array, *rest: Any) -> Any:
-    """The first stage of the CPU's kernel. Both branches give an element the same bits."""
+    """The CPU kernel's first stage, range reduction. Both branches give identical bits."""
     if angle.dtype == np.float64:
         return None
     reduce = functools.partial(sincos_float64.reduce_on_cpu, _widen(angle), target.pin)
@@ -144,10 +146,11 @@ def _with_reduced(
 def _wins_on_cpu(
     formula: Formula, target: Target, abs: Array, angle: Array, *rest: Array, **params: Any
 ) -> bool:
-    """The kernel would repeat the work of a broadcast angle, and it has no vectors for float64.
+    """The kernel recomputes sin and cos of a broadcast angle, and does not vectorise float64.
 
-    Inside a program, XLA may skip the part of a value that is not used. A gradient is nearly always
-    used whole, and its kernel is four times as fast.
+    Inside a larger program, XLA may skip the unused part of a value, so the kernel is for eager
+    calls. The exception is the cotangent, which is nearly always used in full, and whose kernel is
+    four times as fast.
     """
     is_whole = angle.shape == lax.broadcast_shapes(*(x.shape for x in (abs, angle, *rest)))
     is_used = target.alone or formula is _cotangent
@@ -160,8 +163,9 @@ def _on_cpu(formula: Formula, target: Target, abs: Array, angle: Array, *rest: A
     sin, cos = _sincos(target, _widen(angle))
     if angle.shape != lax.broadcast_shapes(*(x.shape for x in jax.tree.leaves((abs, angle, rest)))):
         sin, cos = computed_once(sin), computed_once(cos)
-    # XLA hands a sum that follows to a library, with all the arithmetic back to these pins. The
-    # library needs each operand of that arithmetic stored, and its own sin is off by 2.4 ULP.
+    # XLA offloads a following sum to a library, along with all the arithmetic back to these pins.
+    # The library needs each operand of that arithmetic in memory, and its own sin is off by 2.4
+    # ULP.
     return jax.tree.map(pinned, formula(sin, cos, _widen(abs), *rest))
 
 
@@ -193,7 +197,8 @@ def _define_linear(
 
 def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Array, Array]:
     value = primitive.bind(*primals, **params)
-    if is_zero(tangents[1]):  # polar is linear in abs, so this tangent does not depend on it.
+    # polar is linear in abs, so this tangent does not depend on the value of abs.
+    if is_zero(tangents[1]):
         return value, bind(primitive, tangents[0], primals[1], **params)
     live = {name: t for name, t in zip(("abs", "angle"), tangents) if not is_zero(t)}
     widened = [_widen(jnp.asarray(tangent)) for tangent in live.values()]
@@ -243,7 +248,8 @@ def _transpose_cotangent(
         in_ct = bind(polar_tangent_p, abs, angle, *live.values(), wrt=tuple(live), **params)
         return [None, None, in_ct]
     _check_known(ct)
-    # The angle's cotangent is a multiple of abs, so the incoming cotangent can take its place.
+    # The angle's cotangent is linear in abs, so its transpose is the same primitive, with the
+    # incoming cotangent in place of abs.
     return [
         *bind(polar_cotangent_p, live["angle"], angle, ct, wrt=("angle",), **params),
         None,

@@ -1,8 +1,8 @@
-"""rotate.
+"""The op `rotate`, which applies a rotary position embedding.
 
-The primitive turns all the features of `x`, so it is linear in `x` and in `z`. Its operands have
-one rank, and their leading axes broadcast with each other. Its parameter `dtype` is that of the
-result, which lets a sum of rotations of 16-bit floats be rounded once.
+The primitive rotates every feature of `x`, so it is bilinear in `x` and `z`. Its operands have
+equal ranks, and their leading axes broadcast. Its parameter `dtype` is the result's dtype, so that
+a sum of rotations of 16-bit floats can be rounded only once.
 """
 
 import functools
@@ -36,17 +36,17 @@ _PAIRINGS = ("halves", "adjacent")
 def rotate(
     x: ArrayLike, z: ArrayLike, *, pairs: Literal["halves", "adjacent"] = "halves"
 ) -> Call[Array]:
-    """Multiplies pairs of features, taken as complex numbers, by `z`: the rotary embedding.
+    """Applies a rotary embedding (RoPE): multiplies feature pairs, as complex numbers, by `z`.
 
-    With ``r = z.shape[-1]``, the first ``2*r`` features of `x` are turned and the rest pass
-    through. It computes in float32 or wider, and is differentiable in `x` and in `z`.
+    With ``r = z.shape[-1]``, the first ``2*r`` features of `x` are rotated and the rest are
+    unchanged. The op computes in float32 or wider, and is differentiable in `x` and in `z`.
 
     Args:
         x: real numbers, with the features on the last axis.
         z: one complex number for each pair, as `polar` or `phasor` gives them. Its leading axes
             broadcast to those of `x`.
-        pairs: pair `i` is the features ``(i, i + r)`` for "halves", and ``(2*i, 2*i + 1)`` for
-            "adjacent".
+        pairs: which features form a pair. Pair `i` is the features ``(i, i + r)`` for "halves", and
+            ``(2*i, 2*i + 1)`` for "adjacent".
 
     Returns:
         An array with the shape and dtype of `x`. Integers become floats, as in `jax.numpy.cos`.
@@ -84,7 +84,7 @@ def _rotate(request: Request, x: Array, z: Array) -> Array:
     return lax.concatenate([turned, rest], x.ndim - 1)
 
 
-# The routes.
+# The XLA implementation.
 
 
 def _members(x: Array, pairs: str) -> Sequence[Array]:
@@ -115,7 +115,7 @@ def _adjacent_by_columns(x: Array, cos: Array, sin: Array, dtype: np.dtype) -> A
 
 
 def _halves_by_padding(first: Array, second: Array) -> Array:
-    """Joins the halves in one fusion. A CPU would store each of them before it concatenates."""
+    """Joins the halves in one fusion. With a concatenation, XLA on a CPU would store each first."""
     zero, count = first.dtype.type(-0.0), first.shape[-1]  # A sum with -0.0 changes nothing.
     leading = [(0, 0, 0)] * (first.ndim - 1)
     first = lax.pad(first, zero, [*leading, (0, count, 0)])
@@ -123,7 +123,7 @@ def _halves_by_padding(first: Array, second: Array) -> Array:
 
 
 def _joined(target: Target, join: Callable[..., Array], members: Sequence[Array]) -> Array:
-    """Concatenates or stacks. For that, older JAX on a CPU would widen 16-bit floats."""
+    """Concatenates or stacks. On a CPU, 16-bit floats go as integers, or older JAX widens them."""
     if target.platform != "cpu" or members[0].dtype.itemsize != 2:
         return join(members, axis=-1)
     return lax.bitcast_convert_type(join(list(map(bits, members)), axis=-1), members[0].dtype)
@@ -133,7 +133,8 @@ def _xla(target: Target, x: Array, z: Array, *, pairs: str, dtype: np.dtype) -> 
     wide = jnp.promote_types(working_dtype(x.dtype), z.real.dtype)
     cos, sin = z.real.astype(wide), z.imag.astype(wide)
     if target.platform == "cpu" and z.shape[:-1] != x.shape[:-1]:
-        cos, sin = computed_once(cos), computed_once(sin)  # Not once for each head.
+        # Otherwise XLA recomputes them for each head.
+        cos, sin = computed_once(cos), computed_once(sin)
     wide_on_cpu = target.platform == "cpu" and min(x.dtype.itemsize, dtype.itemsize) >= 4
     if pairs == "halves":
         halves = _product(_members(x, pairs), cos, sin, dtype)

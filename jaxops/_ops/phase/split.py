@@ -1,4 +1,4 @@
-"""Pairs of floats, which carry most of a float64 through a program that has x64 off."""
+"""Double-float arithmetic: pairs of float32 that keep most of a float64's bits with x64 off."""
 
 import dataclasses
 import functools
@@ -55,28 +55,34 @@ def _refused(symbol: str) -> Callable[..., NoReturn]:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Split:
-    """An array of numbers as the sum of two float32 arrays. `split` makes one.
+    """A double-float array: each number is the unevaluated sum of two float32s. `split` makes one.
 
-    It has ``+``, ``-``, ``*`` and ``/``, with Splits, arrays and numbers on either side, and can be
-    negated and indexed. Each operation keeps at least 44 bits, for magnitudes from ``2**-80`` to
-    ``2**120``. A Python or NumPy float64 operand keeps its extra bits. Infinities and NaN behave as
-    they do in floats. With x64 on, a float64 operand is split, and the result is still a Split.
+    Use it for a phase, a position or a time that needs more than float32's precision while x64 is
+    off. It supports ``+``, ``-``, ``*`` and ``/`` with a Split, an array or a number on either
+    side, as well as negation and indexing. Each operation is accurate to at least 44 bits, for
+    magnitudes from ``2**-80`` to ``2**120``. A Python or NumPy float64 operand is split, and not
+    rounded to float32. Infinities and NaN behave as they do in floats. With x64 on, a float64 array
+    operand is split too, and the result is still a Split.
 
-    `jax.numpy` does not take a Split: `astype` rounds it to an array, and `np.asarray` gives
-    float64.
+    `jax.numpy` functions do not accept a Split. Call `astype` to round it to a JAX array, or
+    `np.asarray` to get a NumPy float64 array.
 
-    A comparison gives an array of booleans, so like an array it has no hash. Neither side is
-    rounded: ``split(0.1) == 0.1`` is false, since a Split has fewer bits than a float64.
+    A comparison returns an array of booleans, so a Split is unhashable, as an array is. Comparisons
+    are exact and round neither side: ``split(0.1) == 0.1`` is false, since a Split has fewer bits
+    than a float64.
 
-    Derivatives are float32. Each leaf gets the whole gradient, so an optimiser that updates a Split
-    takes a double step, and the step in `high` is rounded. Fit a float32 offset to a fixed Split
-    instead, as the example does.
+    Derivatives are float32. Do not use a Split as a trainable parameter: `high` and `low` each
+    receive the whole gradient, so an optimiser would take twice the intended step, and the step in
+    `high` would be rounded. Instead, train a float32 offset that is added to a fixed Split, as the
+    example does.
 
-    Keep it out of a cast of a model to 16 bits. The ops refuse a Split that went through one.
+    When you cast a model's pytree to 16 bits, leave its Splits out of the cast. The ops raise
+    TypeError for a Split with 16-bit leaves.
 
     Attributes:
-        high: the number, rounded.
-        low: what that rounding lost. Any two leaves with the right sum will do as an operand.
+        high: the number, rounded to float32.
+        low: the remainder after that rounding. An operand need not be normalised: any `high` and
+            `low` with the right sum are accepted.
 
     Examples:
         >>> print(f"{np.asarray(1 / split(3.0) + 1000):.10f}")
@@ -172,9 +178,9 @@ class Split:
         out: None = None,
         keepdims: bool = False,
     ) -> "Split":
-        """The sum over an axis, several or all, within ``2**-44`` of the sum of the magnitudes.
+        """Sums over the given axes, or all. The error is at most ``2**-44 * sum(abs(terms))``.
 
-        `np.sum` calls this, and passes `dtype` and `out`. Both must be None.
+        `dtype` and `out` exist only because `np.sum` passes them, and both must be None.
         """
         if dtype is not None or out is not None:
             raise TypeError(
@@ -187,9 +193,10 @@ class Split:
         return jax.tree.map(lambda x: lax.expand_dims(x, axes), sums) if keepdims else sums
 
     def cumsum(self, axis: int | None = None) -> "Split":
-        """The running sum along an axis, or of the flattened array. Each is as accurate as `sum`.
+        """The cumulative sum along an axis, or of the flattened array.
 
-        The example is the phase of an oscillator, in two chunks.
+        Each element is as accurate as the result of `sum`. The example accumulates the phase of an
+        oscillator over two chunks of a signal.
 
         Examples:
             >>> first = split(jnp.full(3, 440.0)).cumsum()
@@ -204,11 +211,12 @@ class Split:
 
 
 def split(a: ArrayLike | Split) -> Split:
-    """`a` as a high and a low float32: a `Split`, which `phasor` takes as either operand.
+    """Converts `a` to a `Split`, a pair of float32 arrays that keeps 48 bits of a float64.
 
-    With x64 off, JAX rounds a float64 argument of a jitted function to float32. Split it first,
-    outside the function, and its extra bits survive. `grad` and `vmap` round the arguments that
-    they transform in the same way. Inside any of the three, `split` cannot bring those bits back.
+    With x64 off, JAX rounds a float64 argument of a jitted function to float32. Call `split`
+    outside the function and pass the result, and the extra bits survive. `grad` and `vmap` round
+    the arguments that they transform in the same way. Splitting such an argument inside the
+    function is too late, since its bits are already lost. `phasor` takes a Split as either operand.
 
     Examples:
         >>> pair = split(0.1)
@@ -296,7 +304,7 @@ def _uniform(op: str, pair: Split) -> Split:
 
 
 def _axes(op: str, axis: Any, ndim: int) -> tuple[int, ...]:
-    """The axes, in order and counted from the first."""
+    """The checked axes, sorted and non-negative."""
     given = list(axis) if isinstance(axis, Sequence) else [axis]
     try:
         axes = sorted(

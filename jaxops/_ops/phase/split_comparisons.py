@@ -1,7 +1,7 @@
 """Exact comparisons of sums of a few numbers, such as the leaves of a `Split`.
 
-They work on the numbers' bits, in 32-bit integers. So they need no float64, and nothing overflows,
-is flushed to zero or is regrouped.
+The comparisons use int32 arithmetic on the numbers' bits. So they need no float64, and are safe
+from overflow, flush-to-zero and reassociation.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from jaxops._math.words import bits, signed
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Words:
-    """The bits of 64-bit numbers, which `jax.jit` would round. `kind` is that of their dtype."""
+    """64-bit numbers as two uint32 words, which `jax.jit` keeps. `kind` is their `dtype.kind`."""
 
     upper: Any
     lower: Any
@@ -30,7 +30,7 @@ class _Words:
 
 
 class _Digits(NamedTuple):
-    """``value * 2**exponent``, in int32. The values are small enough that a few cannot overflow."""
+    """A term ``value * 2**exponent``. Values are small, so a sum of a few fits in int32."""
 
     value: Array
     exponent: Any
@@ -58,7 +58,7 @@ def _of_integer(word: Array, exponent: Any) -> list[_Digits]:
 
 
 def _of_float(word: Array, lower: Array | None) -> tuple[list[_Digits], Array]:
-    """The digits of a float32, or of a float64 in two words. Also the float if it is not finite."""
+    """The digits of a float32 or a two-word float64, and its value if not finite, or else 0."""
     places, bias = (23, 127) if lower is None else (20, 1023)
     field, fraction = signed(word << 1 >> (places + 1)), signed(word & (2**places - 1))
     exponent = jnp.maximum(field, 1) - (bias + places)
@@ -119,7 +119,7 @@ def _order(left: list, right: list) -> Array:
 
 
 def order(op: str, left: Sequence[Any], right: Sequence[Any]) -> Array:
-    """A float32 that compares with 0 as the exact sum of `left` does with that of `right`."""
+    """A float32 with the sign of the exact ``sum(left) - sum(right)``, or NaN if unordered."""
     sides = [[_exactly(op, "an operand", x) for x in side] for side in (left, right)]
     leaves, tree = jax.tree.flatten(sides)
     return _order(*jax.tree.unflatten(tree, align_ranks(op, list(map(jnp.asarray, leaves)))))

@@ -1,9 +1,9 @@
-"""The two primitives behind the arithmetic of `Split`. Each takes leaves, and gives high and low.
+"""The two primitives behind `Split` arithmetic. Each takes leaves, and returns `high` and `low`.
 
 They compute in float64 where that is fast, and in pairs of float32 elsewhere.
 
-A number's tangent is the sum of its leaves' tangents. A result's tangent all goes to `high`, and
-`low` counts as a constant. So each leaf of an operand gets the whole gradient.
+The tangent of an operand is the sum of its leaves' tangents. The whole tangent of a result goes to
+`high`, and `low` is treated as a constant. So each leaf of an operand gets the whole gradient.
 """
 
 import functools
@@ -116,12 +116,13 @@ split_arithmetic_p = define_elementwise(
 )
 
 
-# Sums over `axes`, or running sums along the one axis in it. `running` is 0, or their direction: 1
-# or -1. The operands are the leaves of one number, at one shape. A tangent has no low leaf.
+# Sums over `axes`, or cumulative sums along the single axis in `axes`. `running` is 0 for a plain
+# sum, 1 for a cumulative sum and -1 for a reversed one. The operands are the leaves of one Split,
+# with equal shapes. A tangent has no low leaf.
 
 
 def _plain_sum(*leaves: Array, axes: tuple[int, ...], running: int) -> Array:
-    """A function with the type of the sum. It is the sum itself, unless that is a running one."""
+    """Gives the result's type for abstract evaluation. For a cumulative sum, the value is wrong."""
     return _sum_of(leaves).astype(np.float32).sum(() if running else axes)
 
 

@@ -1,8 +1,9 @@
 """to_polar and abs2.
 
-The derivatives of to_polar are written with a second primitive, ``direction``: the cos and sin of
-the angle, and ``1/abs``. Its own derivatives are products of those three. So no derivative of any
-order forms a power of `abs` that its result does not need, and all are 0 at the origin.
+The derivatives of to_polar use a second primitive, ``direction``, which returns the cos and sin of
+the angle, and ``1/abs``. The derivatives of ``direction`` are products of those three results. So
+no derivative of any order computes a higher power of `abs` than its result needs, and every
+derivative is 0 at the origin.
 """
 
 from typing import Any
@@ -23,14 +24,17 @@ from jaxops._math.dtypes import working_dtype
 
 @op("z")
 def to_polar(z: ArrayLike) -> Call[tuple[Array, Array]]:
-    """``(abs, angle)`` of `z`: the inverse of `polar`, with derivatives that stay finite.
+    """Returns ``(abs, angle)`` of `z`: the inverse of `polar`, with derivatives that stay finite.
 
-    Neither result uses an epsilon or overflows needlessly. The derivatives are right wherever they
-    fit the dtype, and are 0 at ``z = 0``, where `jax.numpy.angle` gives NaN. At
-    infinity they are their limits along the angle that is returned.
+    Use it in place of `jax.numpy.abs` and `jax.numpy.angle` when you differentiate through values
+    that may be zero, tiny or huge. It adds no epsilon, and no intermediate value overflows
+    needlessly. The derivatives are correct wherever the dtype can represent them. At ``z = 0`` they
+    are 0, whereas the derivative of `jax.numpy.angle` is NaN. At an infinite `z` they are the
+    limits along the ray at the returned angle.
 
     Args:
-        z: complex numbers. Real ones are taken as complex, as `polar` would promote them.
+        z: complex numbers. A real `z` is converted to the complex dtype that `polar` would return
+            for it.
 
     Returns:
         The magnitude, and the angle in ``[-π, π]``, with signed zeros as in `numpy.angle`.
@@ -61,7 +65,9 @@ def _to_polar(_: Request, z: Array) -> tuple[Array, Array]:
 
 @op("z")
 def abs2(z: ArrayLike) -> Call[Array]:
-    """``z.real**2 + z.imag**2``. Unlike that of ``abs(z)**2``, its Hessian at 0 is right.
+    """The squared magnitude, ``z.real**2 + z.imag**2``.
+
+    Use it in place of ``jnp.abs(z)**2``, for which JAX gives a wrong Hessian at 0.
 
     Examples:
         >>> print(abs2(3 + 4j))
@@ -77,7 +83,7 @@ def _abs2(_: Request, z: Array) -> Array:
 
 
 def _changes(z: Array, dz: Array) -> tuple[list[Array], Array, Array]:
-    """The direction of `z`, and the changes in its length and in its angle."""
+    """The results of ``direction`` for `z`, and the tangents of its magnitude and its angle."""
     cos, sin, inverse = direction = direction_p.bind(z)
     dx, dy = lax.real(dz), lax.imag(dz)
     return direction, cos * dx + sin * dy, (cos * inverse) * dy - (sin * inverse) * dx
@@ -94,9 +100,10 @@ def _direction_jvp(primitive: Primitive, primals: Any, tangents: Any) -> tuple[A
 
 
 def _near_one(z: Array) -> tuple[Array, Array, Array, Array]:
-    """For the definitions: `z` times a constant that brings it near 1, and that constant.
+    """Scales `z` to a magnitude near 1. Returns its real and imaginary parts, the scale and a mask.
 
-    The origin and infinity become the constant 1. The last result is 0 there and 1 elsewhere.
+    Zero and infinite values are replaced by the constant 1. The mask is 0 for them, and 1
+    elsewhere.
     """
     x, y = lax.real(z), lax.imag(z)
     x0, y0 = lax.stop_gradient(x), lax.stop_gradient(y)
@@ -114,7 +121,7 @@ def _define_to_polar(z: Array) -> list[Array]:
 
 
 def _angle(x: Array, y: Array) -> Array:
-    """The angle up to a constant. jet's own rule for atan2 divides by x."""
+    """The angle up to a constant, rotated so that jet's rule for atan2 does not divide by x = 0."""
     x0, y0 = lax.stop_gradient(x), lax.stop_gradient(y)
     return lax.atan2(x0 * y - y0 * x, x0 * x + y0 * y)
 
@@ -126,7 +133,7 @@ def _define_direction(z: Array) -> list[Array]:
 
 
 def _to_polar_taylor(primitive: Primitive, primals: Any, series: Any) -> tuple[Any, Any]:
-    """At infinity the length is linear in `z`, where the definition is constant."""
+    """At infinity the magnitude is linear in `z` but the definition is constant, so patch it."""
     z = jnp.asarray(*primals)
     of_length, of_angle = taylor_terms(_define_to_polar, primals, series)
     infinite = arctan.is_infinite(lax.real(z), lax.imag(z))

@@ -1,17 +1,19 @@
-"""The primitives of gather_reduce. They follow a list of edges from one table to another.
+"""The primitives of gather_reduce: SpMM and SDDMM over an edge list from one table to another.
 
-A table has the dimensions ``(*batch, size, *row)``. An edge has a source, which is a row of the
-table that is read, and a target. Both are ``(*batch, edges)``, and an edge with either outside its
-table counts for nothing. Any batch dimension, and that of the edges, may be 1 and then broadcasts.
-The parameter `dims` names the operands, and `table` is the result's ``(*batch, size)``: where that
-has a 1, the batch is summed.
+A table has the shape ``(*batch, size, *row)``. Each edge has a source, which is a row of the table
+that is read, and a target. Sources and targets have the shape ``(*batch, edges)``, and an edge is
+ignored if either is out of range. A batch or edge dimension of size 1 broadcasts. The parameter
+`dims` names the operands. The parameter `table` is the result's ``(*batch, size)``, and a batch
+dimension that has size 1 in `table` is summed over.
 
-- gather_sum sums ``x[source]`` into the row `target` of its result. It may have weights, or ties.
-- gather_dot is ``x[source] * y[target]``, summed within each head.
-- gather_max is gather_sum's maximum.
+- gather_sum (SpMM) adds ``x[source]`` to the row `target` of its result. It may weight the terms,
+  or keep only those that tie for a maximum, as gather_max's derivative needs.
+- gather_dot (SDDMM) is ``x[source] * y[target]``, summed within each head.
+- gather_max is gather_sum with a maximum in place of the sum.
 
-The transpose of gather_sum in `x` is itself with the ends of the edges swapped. That in the weights
-is gather_dot, whose transposes are gather_sum again. So they close under differentiation.
+The transpose of gather_sum in `x` is gather_sum with sources and targets swapped. Its transpose in
+the weights is gather_dot, whose transposes are gather_sum again. So the primitives are closed under
+differentiation.
 """
 
 import dataclasses
@@ -48,7 +50,7 @@ def bind_edges(primitive: Primitive, operands: Operands, dims: EdgeDims, **param
 
 
 def _check_shapes(avals: Sequence[ShapedArray], shape: tuple, dims: EdgeDims) -> None:
-    """Refuses operands that a kernel would read outside of."""
+    """Rejects shapes that would make a kernel read out of bounds."""
     named, rank = dims.named(avals), dims.batch_dims + 1
     x, is_dot = named.x, named.y is not None
     valid = x.ndim >= rank and all(
@@ -104,7 +106,7 @@ def _dot_result(
 
 
 def _factors(dims: EdgeDims) -> list[int]:
-    """The places of the one or two operands of which the result is a product."""
+    """The positions of the one or two operands in which the result is linear."""
     return [k for k, name in enumerate(dims.operands) if name in ("x", "weights", "y")]
 
 
@@ -150,7 +152,7 @@ def _tied_means(
     dtype: np.dtype,
     **params: Any,
 ) -> list[Array]:
-    """For each change of `x`, its mean over the rows that tie for the maximum `value`."""
+    """For each tangent of `x` in `changes`, its mean over the rows that tie for the maximum."""
     x, sources, targets = primals
     tied = Operands(x, sources, targets, None, lax.stop_gradient(x), lax.stop_gradient(value))
     ties, *totals = (
@@ -203,7 +205,7 @@ def _transpose_sum(
         back = Operands(ct, targets, sources, weights, extremes, rivals)
         return dims.listed(x=_sum_into(x, back, dims.swapped(), route))
     if weights is None:
-        return dims.listed()  # Which terms tie does not change with a small step.
+        return dims.listed()  # The tie mask is piecewise constant, so it has no cotangent.
     rows, like = Operands(x, sources, targets, y=ct, zero_point=zero_point), weights.aval
     head_dims = like.ndim - len(table)
     dots = functools.partial(bind_edges, gather_dot_p, rows, dims, head_dims=head_dims, **route)
@@ -246,7 +248,9 @@ def _batch(
 ) -> tuple[Array, int]:
     mapped, axis = next((jax.typeof(x), a) for x, a in zip(arrays, axes) if a is not None)
     size, mesh_axis = mapped.shape[axis], mapped.sharding.spec.partitions[axis]
-    # The ties keep the shapes of `x` and of the result, and a zero point must broadcast to `x`.
+    # `extremes` must keep the result's shape and `rivals` that of `x`, and a zero point must
+    # broadcast to `x`. So those tables may need the full batch dimension even if they are not
+    # mapped.
     own, whole = dims.named(axes), {"extremes"}
     if (own.x, own.rivals, own.zero_point) != (None,) * 3:
         whole |= {"x", "rivals"}

@@ -1,8 +1,8 @@
 """The primitive segment_reduce, for the reductions that are not linear.
 
-It has the operands and parameters of scatter_add. With the `reduction` "max" or "min" it gives one
-table. With "softmax" it gives two in the working dtype: the maximum, which counts as a constant for
-derivatives, and the sum of ``exp(data - maximum)``.
+It has the operands and parameters of scatter_add. If `reduction` is "max" or "min", it returns one
+table. For "softmax" it returns two, in float32 or wider: each segment's maximum, which is treated
+as a constant in derivatives, and its sum of ``exp(data - maximum)``.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The primitive that turns the offsets of groups into a group for each index.
+"""The primitive that expands CSR offsets into a segment id for each index.
 
 Its operand is ``(*batch, groups + 1)``, and its result is ``(*batch, length)``. An index before the
 first offset gets -1, and one after the last gets the number of groups.
@@ -24,7 +24,7 @@ from jaxops._ops.indexing.primitives.slices import scatter_add_p
 
 
 def segment_ids_of(offsets: Array, length: Any, implementation: str) -> Array:
-    """The group of each of `length` indices. Only a CPU has a kernel for this."""
+    """The segment id of each of `length` indices. Only the CPU has a kernel for this."""
     # This clips to `[0, length]` with selects, since `jet` has no rule for a maximum of integers.
     starts = to_positions(jnp.where(offsets < 0, 0, offsets), length, "fill", wrap_negative=False)
     route = "auto" if implementation in ("auto", "llvm") else "xla"
@@ -67,7 +67,7 @@ def _batch(
 
 
 def _kernel_wins(target: Target, offsets: Array, *, length: int) -> bool:
-    """XLA's running sum takes some 15 ns for each index on a CPU."""
+    """The kernel avoids XLA's cumsum, which takes about 15 ns for each index on a CPU."""
     return target.platform == "cpu" and length * offsets.size // offsets.shape[-1] >= 256
 
 

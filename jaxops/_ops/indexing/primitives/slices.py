@@ -1,12 +1,15 @@
 """The primitives gather and scatter_add, each the transpose of the other.
 
-`jaxops._math.indexing` gives the shapes of their operands. The table's ``size`` is at `axis`, and
-there are `batch_dims` batch dimensions. scatter_add takes updates, indices and perhaps a table to
-add them to.
+`jaxops._math.indexing` describes the shapes of their operands. The indexed axis of the table is
+`axis`, of length `size`, and there are `batch_dims` batch dimensions. scatter_add takes updates,
+indices and, optionally, a table to add them to.
 
-These parameters may be left out: `wrap_negative_indices`, `indices_are_sorted` and
-`unique_indices`, as for `jaxops.gather`; `op`, the function that the user called; `dtype`, that of
-scatter_add's result; and `transposed_mode`, the mode of the transpose where that differs.
+These parameters are optional:
+
+- `wrap_negative_indices`, `indices_are_sorted` and `unique_indices` are as for `jaxops.gather`.
+- `op` is the name of the function that the user called.
+- `dtype` is the dtype of scatter_add's result.
+- `transposed_mode` is the out-of-range mode of the transpose, if it differs from `mode`.
 """
 
 import dataclasses
@@ -125,26 +128,27 @@ def sharding_of(aval: ShapedArray) -> Any:
 def read_back(
     table: Array, indices: Array, rows: Any, fill: Any, *, axis: int, size: Any, **params: Any
 ) -> Array:
-    """The gather that mirrors a scatter with these parameters, whose updates are like `rows`."""
+    """Gathers from a scatter's result at the scatter's indices, with the sharding of `rows`."""
     aval = rows if isinstance(rows, ShapedArray) else jax.typeof(rows)
     params |= {"fill": Fill.of(fill, table.dtype), "out_sharding": sharding_of(aval)}
-    if size == 0:  # Every index is dropped, but gather takes none into an empty axis.
+    if size == 0:  # Every index is dropped, but gather rejects an empty axis.
         table = jnp.pad(table, [(0, d == axis) for d in range(table.ndim)], constant_values=fill)
     return bind(gather_p, table, indices, axis=axis, **params)
 
 
 def as_cotangent(linear: Any, total: Callable[..., Array]) -> Array:
-    """``total(out_sharding=...)``, as the cotangent of `linear`, whose sharding it must have."""
+    """Calls ``total(out_sharding=...)`` with the sharding that the cotangent of `linear` needs."""
     sharding = sharding_of(linear.aval)
     if sharding is None or not sharding.spec.unreduced:
         return total(out_sharding=sharding)
-    # The cotangent of a `reduced` table. It is summed over devices at once, to round only once.
+    # The cotangent of a `reduced` table is `unreduced`. It is still summed across devices here, so
+    # that it is rounded only once.
     summed = total(out_sharding=sharding.update(spec=jax.P(*sharding.spec.partitions)))
     return jax.sharding.reshard(summed, sharding)
 
 
 def repeated(x: Array, repeat: Callable[[Array], Array]) -> Array:
-    """``repeat(x)`` for a broadcast, whose gradient then sums in float32 or wider."""
+    """Applies the broadcast `repeat` to `x` so that its transpose sums in float32 or wider."""
     aval = jax.typeof(x)
     if jax.eval_shape(repeat, x).size == aval.size:
         return repeat(x)
@@ -153,7 +157,7 @@ def repeated(x: Array, repeat: Callable[[Array], Array]) -> Array:
 
 
 def with_batch_in_front(x: Array, dim: int | None, size: Any, mesh_axis: Any) -> Array:
-    """An operand under vmap, which is repeated if it is not mapped."""
+    """Moves vmap's axis to the front of an operand, or broadcasts an unmapped operand along it."""
     if dim is not None:
         return jnp.moveaxis(x, dim, 0)
     return repeated(x, lambda x: batching.bdim_at_front(x, None, size, mesh_axis))
@@ -262,7 +266,8 @@ def batch(
         out_dim, axis = batch_dims, axis + 1
     elif dims[0] is None and primitive is gather_p:  # More indices into the same table.
         operands, out_dim = [operands[0], moved(1, batch_dims)], axis
-        for promise in "indices_are_sorted", "unique_indices":  # Each held for one member only.
+        # The promises held within each batch element, but not across the batch.
+        for promise in "indices_are_sorted", "unique_indices":
             params.pop(promise, None)
     else:
         operands = [moved(k, 0) for k in range(len(operands))]

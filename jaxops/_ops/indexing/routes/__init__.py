@@ -1,1 +1,1 @@
-"""How the indexing primitives are computed, and when "auto" takes a kernel."""
+"""The XLA and kernel implementations of the indexing primitives, and which one "auto" picks."""

@@ -1,4 +1,4 @@
-"""The routes of gather."""
+"""The XLA and kernel implementations of gather, and which one "auto" picks."""
 
 import functools
 from typing import Any
@@ -60,7 +60,7 @@ def _cpu_wins(
     target: Target, x: Array, indices: Array, *, axis: int, batch_dims: int, op: str = "", **_: Any
 ) -> bool:
     batch, outer, _, count, width = Extents.of(x.shape, indices.shape, axis, batch_dims)
-    # A row costs as much as some 16 more bytes.
+    # The overhead of each row is about the cost of copying 16 more bytes.
     work = batch * outer * count * (width * x.dtype.itemsize + 16)
     is_of_softmax = op == "segment_softmax" and softmax_gathers_on_cpu(count, width)
     return is_of_softmax or (target.alone and work >= _FEWEST_BYTES_ON_CPU)
@@ -77,7 +77,8 @@ def _gpu_wins(
         return False
     if gpu.is_staged(extents, x.dtype.itemsize):
         return target.alone or 1024 <= size <= count
-    # For rows, the kernel gains less than a fusion with their sum would save.
+    # Inside a larger program, XLA can fuse a gather of rows with their sum, which saves more than
+    # the kernel does.
     return target.alone and row % 16 == 0 and row >= 128
 
 

@@ -1,4 +1,7 @@
-"""The routes of every primitive that sums: each describes its call, and runs the chosen method."""
+"""The implementations of the primitives that reduce.
+
+Each primitive describes its call as a `Problem`, and runs the method that `_sums.choice` picks.
+"""
 
 import functools
 from collections.abc import Callable, Collection
@@ -23,7 +26,7 @@ from jaxops._sums.problem import Operands, Problem
 Described = tuple[Problem, Callable[[], Operands], tuple]
 """A call's problem, a function that gives its operands, and the shape of its results.
 
-The first and the last need only the types of the arrays.
+The problem and the shape depend only on the arrays' types, so they can be built from avals.
 """
 
 
@@ -56,7 +59,7 @@ def describe_scatter(
         resolve=Resolver(size, mode, wrap_negative_indices),
         has_base=base is not None,
         deterministic=deterministic,
-        # Wrapping can undo an order, and it or clipping can make two indices meet.
+        # Wrapping can unsort the indices, and wrapping or clipping can make two of them equal.
         grouped=indices_are_sorted and mode != "wrap",
         unique=unique_indices and mode == "fill",
     )

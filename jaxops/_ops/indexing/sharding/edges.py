@@ -18,7 +18,7 @@ from jaxops._ops.indexing.edge_dims import EdgeDims
 def labels(
     avals_in: Sequence[Any], avals_out: Sequence[Any], *, dims: EdgeDims, **_: Any
 ) -> Labels:
-    """The axis after the batch is labelled with the array's kind."""
+    """Labels the dimensions. The one after the batch gets "source", "target" or "edges"."""
     kinds = [*dims.kinds, "edges" if "y" in dims.operands else "target"]
     return [
         [*range(dims.batch_dims), kind, *range(dims.batch_dims + 1, aval.ndim)]
@@ -30,7 +30,7 @@ def of_result(avals: Sequence[ShapedArray], shape: tuple, dims: EdgeDims) -> Nam
     """The sharding of a result that has no `out_sharding`."""
     aval = ShapedArray(shape, avals[0].dtype)
     *operands, result = zip([*avals, aval], labels(avals, [aval], dims=dims))
-    # The arrays over the edges come first, since they say who does the work.
+    # The per-edge arrays take priority, since their sharding decides which device does the work.
     return Partition(sorted(operands, key=lambda array: "edges" not in array[1])).sharding(*result)
 
 

@@ -1,7 +1,7 @@
 """Shardings with `reduced` or `unreduced` axes, where a value or its cotangent awaits a sum.
 
-The primitives finish every sum across devices, to round only once. So an op takes such axes off its
-operands and its `out_sharding`, and puts them back on its result.
+The primitives always complete a sum across devices, so that it is rounded only once. So an op
+removes such axes from its operands and its `out_sharding`, and restores them on its result.
 """
 
 import functools

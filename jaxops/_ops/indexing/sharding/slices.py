@@ -17,7 +17,7 @@ from jaxops._math.reductions import added_to
 
 
 def _local_rows(x: ShapedArray, indices: ShapedArray, axis: int, batch_dims: int) -> Layout | None:
-    """The layout of the rows that each shard can gather by itself, or None if it cannot."""
+    """The layout of the gathered rows, or None if the gather would need communication."""
     table, index = layout_of(x), layout_of(indices)
     batch = [a or b for a, b in zip(table, index[:batch_dims])]
     rows = [*batch, *table[batch_dims:axis], *index[batch_dims:], *table[axis + 1 :]]
@@ -49,7 +49,7 @@ def of_gathered(
 
 
 def with_dimension(sharding: Any, dim: int, mesh_axis: Any) -> Any:
-    """An `out_sharding` with a dimension put in for vmap."""
+    """An `out_sharding` with vmap's dimension inserted at `dim`."""
     if sharding is None:
         return None
     entries = [*sharding.spec.partitions, *[None] * (dim - len(sharding.spec))]
@@ -58,7 +58,7 @@ def with_dimension(sharding: Any, dim: int, mesh_axis: Any) -> Any:
 
 
 def with_dimensions(sharding: Any, dims: Sequence[int | None]) -> Any:
-    """An `out_sharding` for an array made of these of its dimensions. None is a new, whole one."""
+    """The `out_sharding` of an array made of the dimensions `dims`. None adds an unsharded one."""
     if sharding is None:
         return None
     entries: dict[int | None, Any] = dict(enumerate(sharding.spec.partitions))
@@ -68,7 +68,7 @@ def with_dimensions(sharding: Any, dims: Sequence[int | None]) -> Any:
 def gather_per_shard(
     local: Rule, avals_in: Any, avals_out: Any, *, axis: int, batch_dims: int, **params: Any
 ) -> Shards | None:
-    """gather on each shard, if the result's sharding lets every shard work alone."""
+    """gather on each shard, or None if the shards would need to communicate."""
     (x, indices), rows = avals_in, layout_of(avals_out[0])
     end = axis + indices.ndim - batch_dims
     table, index = [*rows[:axis], (), *rows[end:]], [*rows[:batch_dims], *rows[axis:end]]
@@ -101,7 +101,7 @@ def scatter_per_shard(
     wrap_negative_indices: bool = True,
     **params: Any,
 ) -> Shards:
-    """scatter_add or segment_reduce on each shard's updates, and then across the shards' tables."""
+    """Runs scatter_add or segment_reduce on each shard, and combines the partial results."""
     labels = scatter_labels(avals_in, avals_out, axis=axis, batch_dims=batch_dims)
     reduction = params.get("reduction", "sum")
     operands, result = list(zip(avals_in[:2], labels)), (avals_out[0], labels[-1])
@@ -115,7 +115,8 @@ def scatter_per_shard(
             positions = to_positions(indices, size, mode, wrap_negative_indices)
             indices = work.local_rows(positions, "table", share)
             own |= {"mode": "fill", "wrap_negative_indices": False}
-            if mode != "fill":  # What was promised of the indices may not hold of the positions.
+            # Wrapping or clipping may have broken the promises about the indices.
+            if mode != "fill":
                 own |= {"indices_are_sorted": False, "unique_indices": False}
         if not work.partial:
             return local(updates, indices, *base, **own)
