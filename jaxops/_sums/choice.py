@@ -1,7 +1,7 @@
 """The choice of a method for a sum, with every threshold that it rests on.
 
-It depends on shapes and on the target, and never on the number of cores. The figures for a GPU are
-from an H200.
+The choice depends on shapes and on the target, and never on the number of cores. The figures for a
+GPU are from an H100 or an H200.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ from jaxops._math.indexing import Resolver
 from jaxops._sums import costs, in_lax, products
 from jaxops._sums.in_steps import Blocks, ComplexWeights, Gathered, SoftmaxInSteps
 from jaxops._sums.on_cpu import CpuBuckets, CpuRuns, CpuTables
-from jaxops._sums.on_gpu import GpuRuns, IntegerExtremes, IntegerSums
+from jaxops._sums.on_gpu import BucketSums, GpuRuns, IntegerExtremes, IntegerSums
 from jaxops._sums.on_tpu import TpuRuns
 from jaxops._sums.problem import Method, Problem
 from jaxops._sums.products import DOT
@@ -71,8 +71,8 @@ def _with_an_order(problem: Problem, target: Target) -> Problem:
     is_fixed = not _uses_atomics(target)
     if target.platform == "cuda" and problem.extents.is_static and not target.obstacle:
         is_large = batch * count >= 2**17 or problem.elements >= 2**23
-        is_crowded = width <= _NARROW and count >= max(32 * size, 1024)
-        is_fixed = is_crowded or (is_large and (width > _NARROW or count >= 2 * size))
+        is_contended = width <= _NARROW and count >= max(32 * size, 1024)
+        is_fixed = is_contended or (is_large and (width > _NARROW or count >= 2 * size))
     return dataclasses.replace(problem, deterministic=is_fixed)
 
 
@@ -240,38 +240,45 @@ def _in_lax(problem: Problem, target: Target) -> Method:
 
 _LARGE_EXTREME = 2**22
 """From this many terms, a maximum in a fixed order takes the kernels. XLA's needs an atomic for
-every term, and took 35 times as long with equal indices. Below, their launches may cost more."""
+every term, and took 35 times as long with equal indices. Below, a sort may cost more."""
+_LARGE_EXTREME_BY_ATOMICS = 2**17
+"""`_LARGE_EXTREME`, where the kernel needs no sort. It cost 4 µs more with uniform indices."""
 _LONGEST_BAG = 128
 """One thread walks a whole bag, so longer ones are reduced as segments are."""
 _NARROW_IN_SHARED_MEMORY = 32
 """`_NARROW`, for a table whose atomics stay in shared memory."""
 _NARROW_IN_L2 = 8
 """`_NARROW`, for a table of up to `_SUMS_IN_L2` sums that has several indices to each row."""
+_NARROW_IN_BUCKETS = 16
+"""`_NARROW`, for a partition into buckets, with up to two indices to each row. With rows of 32, it
+was 1.4 times as fast as a sort for uniform indices, but slower for skewed ones."""
 _SUMS_IN_L2 = 2**22
 """They take 32 MiB, which the L2 cache of an A100 or H200 holds."""
 _MOST_PARTS = 4
 """The most blocks that share out a slice of the table. Each reads all of the slice's updates."""
 _FEW_TERMS = 2**22
-"""Up to this many, `_NARROW_IN_SHARED_MEMORY` holds for any table of an eighth as many sums."""
-_COMMON_SCALE_FROM = 2**21
-"""With fewer updates, a common scale costs more than the atomics that it saves."""
+"""Up to this many terms, atomics beat a sort for rows of `_NARROW_IN_SHARED_MEMORY`, if the table
+has at most an eighth as many sums. For wider rows they beat it up to half as many terms."""
+_COMMON_SCALE_FROM = 2**20
+"""With fewer terms, the launches for a common scale cost more than the atomics that it saves."""
 
 
 def _suits_atomics(problem: Problem) -> bool:
-    """Whether the kernels with integer atomics can take the terms, and no order spares a sort."""
+    """Whether the kernels with integer atomics can take the terms, and no promise spares a sort."""
     return (
         problem.terms.name in ("float16", "bfloat16", "float32")
         and working_dtype(problem.dtype) == np.float32
         and problem.extents.table_elements < 2**31
         and problem.extents.count <= fixed_point.MOST_TERMS
-        and not problem.grouped
+        and not _is_grouped(problem)
     )
 
 
 def _is_small(problem: Problem) -> bool:
     """Whether the launches of a sort would cost more than atomics on rows that are not narrow."""
-    is_short = problem.elements <= _FEW_TERMS and problem.extents.table_elements <= _FEW_TERMS // 8
-    return is_short and problem.extents.width <= _NARROW_IN_SHARED_MEMORY
+    _, _, size, count, width = extents = problem.extents
+    is_short = problem.elements <= _FEW_TERMS // (1 if width <= _NARROW_IN_SHARED_MEMORY else 2)
+    return is_short and extents.table_elements <= _FEW_TERMS // 8 and size <= 16 * count
 
 
 def _is_narrow(problem: Problem) -> bool:
@@ -279,10 +286,25 @@ def _is_narrow(problem: Problem) -> bool:
     _, _, size, count, width = problem.extents
     is_in_l2 = problem.extents.table_elements <= _SUMS_IN_L2 and 4 * size <= count
     narrow = _NARROW_IN_L2 if is_in_l2 else _NARROW
-    return size <= 4 * count and (width <= narrow or _is_small(problem))
+    return (width <= narrow and size <= 4 * count) or _is_small(problem)
 
 
-def _by_atomics(problem: Problem) -> IntegerSums | IntegerExtremes | None:
+def _suits_buckets(problem: Problem) -> bool:
+    """Whether a partition beats both a sort and atomics on the whole table.
+
+    It spends about 3 ps on each sum and 35 ps on each index, where a sort spends 1.4 and 100.
+    A sort also adds to a base in place.
+    """
+    _, _, size, count, width = extents = problem.extents
+    if count <= 2 * size:
+        suits = extents.table_elements >= _SUMS_IN_L2 // 2 and size * width <= 32 * count
+        suits &= width <= (_NARROW if problem.has_base else _NARROW_IN_BUCKETS)
+    else:
+        suits = extents.table_elements > _SUMS_IN_L2 and width <= _NARROW
+    return suits and BucketSums().sizes.can_sum(extents)
+
+
+def _by_atomics(problem: Problem) -> IntegerSums | BucketSums | IntegerExtremes | None:
     """How integer atomics would reduce the terms, or None if a sort is better."""
     batch, outer, size, count, width = problem.extents
     if problem.reduction == "softmax" or not _suits_atomics(problem):
@@ -295,11 +317,14 @@ def _by_atomics(problem: Problem) -> IntegerSums | IntegerExtremes | None:
     is_busy = batch * outer >= 64 or count * width <= 2**14
     if is_busy and size * width <= Atomics.shared_sums * _MOST_PARTS:
         return IntegerSums(Atomics("by slice")) if width <= _NARROW_IN_SHARED_MEMORY else None
+    if _suits_buckets(problem):
+        return BucketSums()
     if not _is_narrow(problem):
         return None
-    is_cached = problem.extents.table_elements <= Atomics.cached_sums
-    is_costly = not is_cached and problem.elements >= _COMMON_SCALE_FROM
-    return IntegerSums(Atomics("common scale" if is_costly else "own scales"))
+    # The atomics of wider rows are coalesced, and so are cheap enough to do twice.
+    is_costly = problem.extents.table_elements > Atomics.cached_sums and width <= _NARROW_IN_L2
+    is_common = is_costly and problem.elements >= _COMMON_SCALE_FROM
+    return IntegerSums(Atomics("common scale" if is_common else "own scales"))
 
 
 def _is_grouped(problem: Problem) -> bool:
@@ -358,7 +383,9 @@ def _gpu_wins(problem: Problem, target: Target) -> bool:
         return width > _NARROW and elements >= least and not reads_little
     if problem.unique or 1 in (count, size):
         return False  # XLA then needs no atomics.
-    is_small_extreme = problem.reduction in ("max", "min") and elements < _LARGE_EXTREME
+    atomic = _by_atomics(problem) if problem.source is None or _makes_terms(problem) else None
+    large = _LARGE_EXTREME_BY_ATOMICS if atomic else _LARGE_EXTREME
+    is_small_extreme = problem.reduction in ("max", "min") and elements < large
     if problem.deterministic and _is_inexact(problem) and not is_small_extreme:
         return True
     if reads_little:
@@ -369,8 +396,10 @@ def _gpu_wins(problem: Problem, target: Target) -> bool:
         return False  # In place, XLA has no table to clear.
 
     itemsize, result = problem.terms.itemsize, problem.dtype.itemsize
-    if (problem.source is None or _makes_terms(problem)) and (method := _by_atomics(problem)):
-        kernels = costs.integers(extents, method.atomics)
+    if isinstance(atomic, BucketSums):
+        return False  # With sorted indices, XLA is up to twice as fast.
+    if atomic:
+        kernels = costs.integers(extents, atomic.atomics)
     else:
         source = _table_elements(problem) or elements
         kernels = costs.runs(extents, itemsize, result, problem.grouped, source)

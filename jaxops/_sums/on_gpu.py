@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Literal
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.target import Target
-from jaxops._kernels.gpu import integer_sums, reduce_runs, runs
+from jaxops._kernels.gpu import bucket_sums, integer_sums, reduce_runs, runs
 from jaxops._kernels.gpu.extremes import extremes
 from jaxops._kernels.gpu.passes import Atomics, Updates
 from jaxops._kernels.gpu.sort import RowOf, Sort
@@ -21,23 +22,36 @@ from jaxops._math.reductions import REDUCTIONS, added_to
 from jaxops._sums.problem import OUTER, Method, Operands, Problem
 
 
+def _summed(kernels: Callable[..., Array], problem: Problem, operands: Operands) -> list[Array]:
+    indices, resolve = problem.resolve.for_kernel(problem.listed(operands.targets))
+    dtype = working_dtype(problem.dtype) if problem.has_base else problem.dtype
+    table = kernels(problem.arranged(operands.x), indices, resolve, problem.extents, dtype)
+    return [added_to(operands.base, problem.restored(table), problem.dtype)]
+
+
 @dataclasses.dataclass(frozen=True)
 class IntegerSums(Method):
-    """Atomics on integers, for narrow rows of terms that exist already."""
+    """A scatter-add by integer atomics, which needs no sort. It cannot gather its terms."""
 
     atomics: Atomics
 
     def run(self, target: Target, problem: Problem, operands: Operands) -> list[Array]:
-        indices, resolve = problem.resolve.for_kernel(problem.listed(operands.targets))
-        dtype = working_dtype(problem.dtype) if problem.has_base else problem.dtype
-        updates = problem.arranged(operands.x)
-        table = integer_sums.summed(self.atomics, updates, indices, resolve, problem.extents, dtype)
-        return [added_to(operands.base, problem.restored(table), problem.dtype)]
+        return _summed(functools.partial(integer_sums.summed, self.atomics), problem, operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class BucketSums(Method):
+    """`IntegerSums` for a large table, with a partition that keeps the atomics in shared memory."""
+
+    sizes: bucket_sums.Buckets = dataclasses.field(default_factory=bucket_sums.Buckets)
+
+    def run(self, target: Target, problem: Problem, operands: Operands) -> list[Array]:
+        return _summed(functools.partial(bucket_sums.summed, self.sizes), problem, operands)
 
 
 @dataclasses.dataclass(frozen=True)
 class IntegerExtremes(Method):
-    """The same for a maximum or a minimum."""
+    """A segmented maximum or minimum by integer atomics."""
 
     atomics: Atomics
 

@@ -67,6 +67,15 @@ TABLE = {
     "unique": (segments(M, 128, M, unique=True), "CpuRuns", "Scatter", "Scatter"),
     "a histogram": (segments(M, 1, 256), "CpuTables", "IntegerSums(own scales)", "StagedSums"),
     "triples": (segments(4 * M, 3, 10**5), "CpuTables", "IntegerSums(common scale)", "StagedSums"),
+    "scalars into a large table": (
+        segments(4 * M, 1, 16 * M),
+        *("CpuBuckets", "BucketSums", "StagedSums"),
+    ),
+    "a few scalars into a large table": (
+        segments(4096, 1, 16 * M),
+        *("CpuRuns", "GpuRuns(sort)", "Compacted(StagedSums)"),
+    ),
+    "too many buckets": (segments(16 * M, 16, 16 * M), "CpuBuckets", "GpuRuns(sort)", "StagedSums"),
     "in any order": (
         segments(M, 3, 10**5, deterministic=False),
         "CpuTables",
@@ -83,9 +92,9 @@ TABLE = {
     ),
     "either order, a graph's degrees": (
         segments(M, 1, M // 4, deterministic=None),
-        *("CpuTables", "IntegerSums(own scales)", "StagedSums"),
+        *("CpuTables", "IntegerSums(common scale)", "StagedSums"),
     ),
-    "either order, small and crowded": (
+    "either order, small with long segments": (
         segments(5000, 1, 50, deterministic=None),
         *("CpuTables", "IntegerSums(by slice)", "StagedSums"),
     ),
@@ -96,7 +105,7 @@ TABLE = {
     "thin, in any order": (segments(M, 1, M, deterministic=False), *["Scatter"] * 2, "StagedSums"),
     "integers": (segments(M, 1, 10**5, "int32"), "CpuTables", "Scatter", "Scatter"),
     "a small maximum": (segments(999, 8, 99, reduction="max"), "CpuTables", "Scatter", "Scatter"),
-    "a crowded maximum": (
+    "a maximum of long segments": (
         segments(M, 1, 16, reduction="max"),
         *("CpuTables", "IntegerExtremes(keys)", "Scatter"),
     ),
@@ -107,6 +116,12 @@ TABLE = {
         "Scatter",
     ),
     "small": (segments(2**16, 16, 256), "CpuTables", "IntegerSums(own scales)", "StagedSums"),
+    "small and wide": (
+        segments(2**14, 64, 4096),
+        "CpuRuns",
+        "IntegerSums(own scales)",
+        "StagedSums",
+    ),
     "small messages": (
         messages(2**15, 32, 2048),
         *("CpuRuns", "Gathered(IntegerSums(own scales))", "Gathered(StagedSums)"),
@@ -118,7 +133,7 @@ TABLE = {
     "a softmax": (
         segments(M, 1, 10**5, reduction="softmax"),
         "SoftmaxInSteps(CpuTables, CpuTables)",
-        "SoftmaxInSteps(Scatter, IntegerSums(own scales))",
+        "SoftmaxInSteps(Scatter, IntegerSums(common scale))",
         "SoftmaxInSteps(Scatter, StagedSums)",
     ),
     "bags": (bags(2**16, 32, 128, M), "CpuRuns", "GpuRuns(bags)", "Gathered(OneRow)"),

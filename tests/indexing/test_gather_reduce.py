@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from ways import (
     PALLAS,
-    WAYS,
     XLA,
     assert_rounded_once,
     assert_within_ulps,
@@ -18,7 +17,6 @@ from ways import (
     every_way,
     maximum_and_gradient,
     one_route,
-    over_ways,
     padded,
     reduced,
     rows_at,
@@ -317,8 +315,9 @@ def test_a_sum_of_integers_has_the_dtype_of_jnp_sum(dtype, x64):
             )
 
 
-@over_ways(WAYS)
+@every_route
 def test_a_nan_wins_the_maximum_of_one_long_bag_or_segment(way):
+    """A CPU's own reduction can drop a NaN, so it cannot stand in for that of another target."""
     x, ids = np.ones(4097, "f4"), np.zeros(4097, "i4")
     x[2000] = NAN
 

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from sums import SEED, check, computed, draw_edges, generated, pick, scatter
+from sums import SEED, check, computed, draw_edges, draw_scatter, generated, pick, scatter
 from ways import (
     PALLAS,
     assert_rounded_once,
@@ -18,16 +18,18 @@ from ways import (
 from cases import widen
 from jaxops import scatter_add, segment_max, segment_softmax, segment_sum
 from jaxops._kernels.gpu import tiling
+from jaxops._kernels.gpu.bucket_sums import Buckets
+from jaxops._kernels.gpu.partition import Tiles
 from jaxops._kernels.gpu.passes import Atomics
 from jaxops._kernels.gpu.sort import Sort
 from jaxops._kernels.gpu.threads.program import LANES
-from jaxops._sums.on_gpu import GpuRuns, IntegerExtremes, IntegerSums
+from jaxops._sums.on_gpu import BucketSums, GpuRuns, IntegerExtremes, IntegerSums
 from jaxops._sums.problem import Operands, Problem
 from jaxops._sums.products import DOT, GpuProducts
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 WIDE = 33
-"""Rows of this width are always sorted."""
+"""A short list of rows of this width is sorted."""
 
 
 def with_hard_rows(rng, count, size, width, dtype):
@@ -64,6 +66,33 @@ def test_integer_sums_in_two_passes(size, width, dtype, passes, rng):
     finite = np.where(np.isfinite(widen(data)), data, 0).astype(data.dtype)
     for x in data, finite, np.where(ids[:, None] == 2, 0, finite).astype(data.dtype):
         check(IntegerSums(Atomics(passes, cached_sums=64)), *scatter(x, ids, size))
+
+
+BUCKETS = BucketSums(Buckets(64, LANES, chunk=96, tiles=Tiles(LANES, 2, staged_buckets=16)))
+"""A bucket has up to 64 sums, and is long from 192 terms."""
+
+
+@pytest.mark.parametrize("size, width, dtype", [(701, 1, "float32"), (300, 3, "bfloat16")])
+def test_sums_by_bucket(size, width, dtype, rng):
+    """The first bucket of each list is long. In sorted lists, whole warps share one bucket."""
+    data, ids = map(np.stack, zip(*(with_hard_rows(rng, 1501, size, width, dtype) for _ in "ab")))
+    order = np.argsort(ids[1])
+    data[1], ids[1] = data[1, order], ids[1, order]
+    check(BUCKETS, *scatter(data, ids, size))
+
+
+def test_buckets_around_each_number_of_chunks(rng):
+    lengths = [0, *(96 * k + d for k in (1, 2, 3) for d in (-1, 0, 1)), 5, 192, 192, 0, 200]
+    buckets = runs(rng, lengths)
+    ids = buckets * 64 + rng.integers(0, 64, buckets.size, "i4")
+    check(BUCKETS, *scatter(draw(rng, ids.shape), ids, 64 * len(lengths)))
+
+
+@generated(6)
+def test_generated_sums_by_bucket(number):
+    rng = np.random.default_rng([SEED, number])
+    row, count = pick(rng, [(), (2,), (5,), (2, 8)]), pick(rng, [3, 600])
+    check(BUCKETS, *draw_scatter(rng, row, count, pick(rng, ["float32", "float16"]), "sum"))
 
 
 @pytest.mark.parametrize(

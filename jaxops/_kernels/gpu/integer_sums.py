@@ -17,16 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._kernels.gpu.passes import (
-    Atomics,
-    Destination,
-    Updates,
-    add_to_words,
-    clear_shared,
-    in_turns,
-    join_words,
-    run_pass,
-)
+from jaxops._kernels.gpu.passes import Atomics, Destination, Updates, run_pass
+from jaxops._kernels.gpu.shared_sums import SharedSums
 from jaxops._kernels.gpu.threads.launch import launch_tree
 from jaxops._kernels.gpu.threads.program import LANES, Buffer, Thread
 from jaxops._math import fixed_point
@@ -43,33 +35,24 @@ def _by_slice(atomics: Atomics, updates: Updates, dtype: np.dtype) -> Array:
     work = max(share, updates.slice_vectors) / 4
     threads = min(_SLICE_THREADS, LANES * 2 ** math.ceil(math.log2(math.ceil(work / LANES))))
 
-    def body(thread: Thread, buffers: Any, table: Buffer, largest: Buffer, *words: Buffer) -> None:
+    def body(thread: Thread, buffers: Any, table: Buffer, *shared: Buffer) -> None:
         own, first = thread.block // parts, thread.block % parts * share
 
-        def each_update(action: Callable[[Array, Array], None]) -> None:
+        def each_term(action: Callable[[Array, Array], None]) -> None:
             def update(_: Array, place: Array, is_kept: Array, x: Array) -> None:
                 at = place - first
                 thread.when(is_kept & (at < share), lambda: action(at, x))
 
             vectors = updates.slice_vectors
             updates.for_each(thread, threads, buffers, own * vectors, vectors, update)
-            thread.barrier()
 
-        def add(at: Array, x: Array) -> None:
-            add_to_words(words, at, fixed_point.encode(x, largest.load(at)[0], spare))
-
-        def write(at: Array) -> None:
-            total = fixed_point.decode(join_words(words, at), largest.load(at)[0], spare)
-            thread.when(first + at < sums, lambda: table.store(own * sums + first + at, [total]))
-
-        clear_shared(thread, threads, share, largest, *words)
-        each_update(lambda at, x: largest.atomic_max(at, fixed_point.magnitude(x)))
-        each_update(add)
-        in_turns(thread, threads, share, write)
+        own_sums = SharedSums(thread, threads, share, *shared)
+        own_sums.find_scales(each_term)
+        own_sums.add(each_term, spare)
+        own_sums.write(table, own * sums, first, sums, spare)
 
     result = jax.ShapeDtypeStruct((batch, outer, size, width), dtype)
-    shared = [jax.ShapeDtypeStruct((share,), np.uint32)] * 3
-    blocks = batch * outer * parts
+    shared, blocks = SharedSums.types(share), batch * outer * parts
     return launch_tree("sum_slices", blocks, body, updates.arrays, [result], shared, threads)[0]
 
 

@@ -134,18 +134,20 @@ class Updates:
         return thread.loop(steps, step, (thread.lane * 0).astype(np.uint32))
 
 
-def in_turns(thread: Thread, threads: int, count: int, action: Callable[[Array], None]) -> None:
+def in_turns(thread: Thread, threads: int, count: Any, action: Callable[[Array], None]) -> None:
     """Shares the numbers below `count` out over the block."""
     turns = (count + (threads - 1) - thread.lane) // threads
     thread.loop(turns, lambda i, _: action(i * threads + thread.lane), None)
 
 
 def clear_shared(thread: Thread, threads: int, count: int, *buffers: Buffer) -> None:
+    vector = math.gcd(count, 4)
+
     def clear(at: Array) -> None:
         for buffer in buffers:
-            buffer.store(at, [jnp.zeros((), np.uint32)])
+            buffer.store(at * vector, [jnp.zeros((), np.uint32)] * vector)
 
-    in_turns(thread, threads, count, clear)
+    in_turns(thread, threads, count // vector, clear)
     thread.barrier()
 
 
@@ -192,9 +194,13 @@ def run_pass(
     )
     first_words = list(itertools.accumulate((np.dtype(d).itemsize // 4 for d in dtypes), initial=0))
 
+    # Neighbours in a row stay neighbours in the cache, so that their atomics are coalesced.
+    group = min(2 ** (updates.stride.bit_length() - 1), 16, max(slots // 2, 1))
+
     def slot_of(address: Array) -> Array:
         # The top bits of a product with 2**32 over the golden ratio spread any stride.
-        return address * np.uint32(2**32 * (5**0.5 - 1) / 2) >> (33 - slots.bit_length())
+        product = address // group * np.uint32(2**32 * (5**0.5 - 1) / 2)
+        return (product >> (33 - (slots // group).bit_length())) * group + address % group
 
     def address_of(own: Array, place: Array) -> Array:
         return (own * slice_sums + place if slices > 1 else place).astype(np.uint32)

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxops._kernels.gpu.access import load_offset
 from jaxops._kernels.gpu.bins import Bins
-from jaxops._kernels.gpu.threads.launch import launch_each
+from jaxops._kernels.gpu.threads.launch import Zeros, launch_each
 from jaxops._kernels.gpu.threads.program import WARP, Buffer, Thread
 from jaxops._math.lattice import Lattice, digits
 
@@ -112,7 +112,7 @@ class Tiles:
             thread.when(total > longest, claim)
 
         most = points * self.overlap // longest
-        empty = [jnp.zeros((most, 4), np.uint32), jnp.zeros(1, np.uint32)]
+        empty = [Zeros((most, 4), np.uint32), Zeros((1,), np.uint32)]
         return launch_each("share_tiles", self.count, work, starts, empty)[0]
 
 
