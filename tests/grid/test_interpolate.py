@@ -243,6 +243,7 @@ def test_memory_does_not_grow_with_the_taps(implementation):
 def test_a_plan_takes_new_operands():
     read = jaxops.plan(interpolate, T, line(0), fill_value=1.0)
     assert (read(T, line(2.5)), read(T, line(2.5), 0.0)) == (4.5, 4)
+    assert (read(T, line(2.5), 0), read(T, line(2.5), fill_value=3)) == (4, 5.5)
     paint = jaxops.plan(spread, T, line(0, 0, 0), 2)
     np.testing.assert_array_equal(paint(T, line(1, 0, 1)), [2, 12])
 

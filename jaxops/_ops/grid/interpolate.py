@@ -1,7 +1,7 @@
 """interpolate and spread."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -36,13 +36,17 @@ def _options(name: str, kernel: Any, mode: Any, *shared: Any, **others: Any) -> 
     return frozen(kernel=kernel, mode=mode, **shared_params(name, *shared), **others)
 
 
-@op(
-    "grid",
-    "points",
-    "fill_value",
-    remembered=("fill_value",),
-    conform=functools.partial(as_planned, "interpolate"),
-)
+def _conform(arguments: Mapping[str, Any], operands: tuple, planned: tuple) -> tuple:
+    """Gives a Python number as `fill_value` the dtype that a plan was compiled for, if it fits."""
+    grid, points, fill = as_planned("interpolate", arguments, operands, planned)
+    number, form = arguments.get("fill_value"), planned[2]
+    fits = form is not None and (fill is None or jnp.issubdtype(form.dtype, jnp.inexact))
+    if fits and type(number) in (int, float):
+        fill = np.asarray(number, form.dtype)
+    return grid, points, fill
+
+
+@op("grid", "points", "fill_value", remembered=("fill_value",), conform=_conform)
 def interpolate(
     grid: ArrayLike,
     points: ArrayLike | Split,
