@@ -63,8 +63,10 @@ def _by_own_scales(atomics: Atomics, updates: Updates, spare: int) -> Array:
     def add(thread: Thread, largest: Buffer, address: Array, x: Array, to: Destination) -> None:
         to(0, fixed_point.encode(x, largest.load(address)[0], spare))
 
-    [largest] = run_pass(atomics, "find_scales", updates, None, [np.uint32], find)
-    [total] = run_pass(atomics, "sum_integers", updates, largest, [np.uint64], add)
+    largest, zeros = run_pass(
+        atomics, "find_scales", updates, None, [np.uint32], find, clears_next=True
+    )
+    [total] = run_pass(atomics, "sum_integers", updates, largest, [zeros], add)
     return fixed_point.decode(total, largest, spare)
 
 
@@ -99,11 +101,11 @@ def _by_common_scale(atomics: Atomics, updates: Updates, spare: int) -> Array:
         thread.when(is_left(scales[0], x), add)
 
     kinds = np.uint64, np.uint32
-    exact, largest, marks = run_pass(
-        atomics, "sum_exact", updates, common, kinds, add_or_find, to_mark=is_left
+    exact, largest, zeros, marks = run_pass(
+        atomics, "sum_exact", updates, common, kinds, add_or_find, to_mark=is_left, clears_next=True
     )
     [rest] = run_pass(
-        atomics, "sum_integers", updates, (common, largest), [np.uint64], add_rest, only=marks
+        atomics, "sum_integers", updates, (common, largest), [zeros], add_rest, only=marks
     )
     # The two parts may cancel, so neither is rounded to float32 on its own.
     decode = functools.partial(fixed_point.decode, spare=spare, dtype=np.float64)

@@ -172,18 +172,23 @@ def run_pass(
     name: str,
     updates: Updates,
     scales: Any,
-    dtypes: Sequence[Any],
+    starts: Sequence[Any],
     send: Callable[[Thread, Any, Array, Array, Destination], None],
     to_mark: Callable[[Any, Array], Array] | None = None,
     only: Array | None = None,
     sends_zeros: bool = False,
+    clears_next: bool = False,
 ) -> list[Array]:
     """Flat tables from one pass of ``send(thread, scales, address, x, target)`` over the updates.
 
-    A uint64 table sums what it is sent, and a uint32 one keeps the largest. With
-    ``to_mark(scales, x)``, a last result has each thread's marks. A pass that is given those as
-    `only` sends the marked updates, and few others. Zeros are skipped, unless it `sends_zeros`.
+    Each table is given by its dtype, or as an array of zeros. A uint64 table sums what it is sent,
+    and a uint32 one keeps the largest. Zeros are skipped, unless the pass `sends_zeros`.
+
+    If it `clears_next`, the next result is a uint64 table of zeros, which saves a later pass one
+    launch. With ``to_mark(scales, x)``, a last result has each thread's marks. A pass that is given
+    those as `only` sends the marked updates, and few others.
     """
+    dtypes = [x.dtype if isinstance(x, Array) else x for x in starts]
     slices, slice_sums = math.prod(updates.extents[:2]), updates.extents.size * updates.stride
     sums, vectors = slices * slice_sums, slices * updates.slice_vectors
     threads, all_cached = atomics.threads, sums <= atomics.cached_sums
@@ -260,6 +265,13 @@ def run_pass(
                 value = join_words(words, slot) if len(words) == 2 else words[0].load(slot)[0]
                 thread.when(value != 0, functools.partial(to_table, k, address, value))
 
+        def clear_next(i: Array) -> None:
+            at, zeros = (i * blocks * threads + number) * pair, [jnp.zeros((), np.uint64)] * pair
+            thread.when(at < sums, lambda: tables[len(dtypes)].store(at, zeros))
+
+        if clears_next:
+            turns = math.ceil(sums / (pair * blocks * threads))
+            thread.loop(turns, lambda i, _: clear_next(i), None)
         clear_shared(thread, threads, slots, *shared)
         if not all_cached:
             claim_slots(thread, operands[0], first, tags)
@@ -272,8 +284,10 @@ def run_pass(
         in_turns(thread, threads, slots, flush)
 
     shared = [jax.ShapeDtypeStruct((slots,), np.uint32)] * (first_words[-1] + (not all_cached))
-    blocks = math.ceil(vectors / share)
-    results: list[Any] = [Zeros((sums,), dtype) for dtype in dtypes]
+    blocks, pair = math.ceil(vectors / share), math.gcd(sums, 2)
+    results: list[Any] = [x if isinstance(x, Array) else Zeros((sums,), x) for x in starts]
+    if clears_next:
+        results.append(jax.ShapeDtypeStruct((sums,), np.uint64))
     if to_mark:
         results.append(jax.ShapeDtypeStruct((blocks * threads,), np.uint32))
     return launch_tree(name, blocks, body, (updates.arrays, scales, only), results, shared, threads)
