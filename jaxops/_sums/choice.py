@@ -30,7 +30,7 @@ from jaxops._sums.products import DOT
 
 
 def choose(problem: Problem, target: Target, implementation: str) -> Method:
-    """The method for an `implementation`. Unless that is "xla", kernels must be able to serve."""
+    """The method for an `implementation`, which must be "xla" if no kernel can take the sum."""
     if 0 in (*problem.edges, *problem.row, problem.resolve.size, *(problem.source or ())):
         return products.NoProducts() if problem.reduction == DOT else in_lax.Empty()
     problem = _with_an_order(problem, target)
@@ -49,7 +49,7 @@ def choose(problem: Problem, target: Target, implementation: str) -> Method:
 
 
 def splits_well(problem: Problem, target: Target) -> bool:
-    """Whether the method in lax ops is the plain JAX line, which the compiler splits well."""
+    """Whether the method in lax ops is plain JAX's scatter, which the compiler shards well."""
     _, _, size, count, _ = problem.extents
     is_free = _uses_atomics(target) and not _with_an_order(problem, target).deterministic
     if problem.source is None:
@@ -59,11 +59,12 @@ def splits_well(problem: Problem, target: Target) -> bool:
 
 
 def _with_an_order(problem: Problem, target: Target) -> Problem:
-    """Settles the order of a sum that may take either.
+    """Decides between a fixed order and XLA's atomics, for a sum that may take either.
 
-    In real programs, padding and hubs make atomics wait for each other, and many sums share one
-    sort. So the order is fixed unless the sum is small, or spreads narrow rows thinly. Many narrow
-    terms for each row need no sort, so they get it at any size. Without atomics it costs nothing.
+    In real programs, padding and high-degree nodes cause contention among atomics, and many sums
+    share one sort. So the order is fixed, unless the sum is small or has narrow rows with few terms
+    each. Narrow rows with many terms each need no sort, so they get a fixed order at any size. On a
+    platform whose scatter uses no atomics, a fixed order costs nothing.
     """
     if problem.deterministic is not None:
         return problem
@@ -95,12 +96,13 @@ def _table_elements(problem: Problem) -> Any:
 _NARROW = 4
 """Up to this many elements in a row, two passes of integer atomics are faster than a sort."""
 _NARROW_IN_FLOAT64 = 16
-"""Up to this many, a scatter in float64 on a CPU is faster than one into partial sums."""
+"""Up to this width, a scatter in float64 on a CPU is faster than one into partial sums."""
 _BLOCK_ELEMENTS = 2**22
 """A block has as many columns as give this many elements over all the edges, or twice as many on a
 GPU, where each step of a loop costs more."""
 _GPU_UNBLOCKED_ELEMENTS = 2**26
-"""A GPU fuses most rows away, so it needs no loop up to this, or to half of the table."""
+"""On a GPU, XLA rarely stores the gathered rows. So there is no loop over blocks up to this many
+gathered elements, or up to half of the table."""
 _FEWEST_COLUMNS = 16
 """A block has at least this many columns, which in float32 fill a cache line. A CPU stores every
 block, so there it may have a quarter of them."""
@@ -156,8 +158,8 @@ def _is_sparse(problem: Problem, target: Target) -> bool:
 
 def _scatter(problem: Problem, target: Target, **fields: Any) -> in_lax.Scatter:
     _, _, size, count, _ = problem.extents
-    # Dropped indices may spoil the order, and a GPU takes the hint only to add up neighbours first.
-    # For complex numbers, its compiler crashes on that hint.
+    # Dropped indices may break the promise of order. That is safe only on a GPU, which uses the
+    # hint just to add up neighbours first. For complex numbers, its compiler crashes on the hint.
     is_sorted = (
         problem.grouped and target.platform in ("cuda", "rocm") and problem.dtype.kind != "c"
     )
@@ -229,7 +231,7 @@ def _in_lax(problem: Problem, target: Target) -> Method:
         return _scatter(problem, target)
     method = _careful_sum(problem, target)
     if method == in_lax.Scatter(problem.dtype) and not problem.has_base:
-        return method  # Its table is the result.
+        return method  # The scatter's table is the result, so there is nothing to save.
     if not _is_sparse(problem, target):
         return method
     compact = dataclasses.replace(problem, resolve=problem.resolve._replace(size=count))
@@ -328,12 +330,15 @@ def _by_atomics(problem: Problem) -> IntegerSums | BucketSums | IntegerExtremes 
 
 
 def _is_grouped(problem: Problem) -> bool:
-    """Whether the runs are worth finding without a sort. That takes a pass over all the rows."""
+    """Whether to find the segments of sorted indices directly. That takes a pass over the rows."""
     return problem.grouped and problem.resolve.size <= 4 * problem.extents.count
 
 
 def _makes_terms(problem: Problem) -> bool:
-    """The terms of narrow rows take no more memory than sorting the edges would, or 16 MiB."""
+    """Whether to store the gathered rows, and then scatter them with integer atomics.
+
+    They then take no more memory than a sort of the edges would, or at most 16 MiB.
+    """
     if problem.source is None or problem.reduction != "sum" or _is_grouped(problem):
         return False
     return problem.extents.width <= _NARROW or (_is_small(problem) and bool(_by_atomics(problem)))
@@ -358,7 +363,7 @@ def _on_gpu(problem: Problem, target: Target) -> Method:
         return GpuRuns("bags")
     if _is_grouped(problem):
         return GpuRuns("grouped")
-    # The bounds of every row would cost far more than the indices, and much beside the table.
+    # In a table with far more rows than indices, finding the bounds of every row would dominate.
     ratio = 1 if problem.has_base else 3 if outer * width * problem.dtype.itemsize < 64 else 256
     return GpuRuns("sort", by_entry=problem.reduction == "sum" and size > ratio * count)
 
@@ -420,14 +425,14 @@ _TASK_COST = 2**16
 _EDGE_COST = 8
 """An edge costs as much as this many more elements."""
 _LONG_TASK_COST = 2**21
-"""Beyond 64 tasks, they grow to this cost. Each must search for its share of the edges."""
+"""Beyond 64 tasks, each grows to this cost, because each must search for its share of the edges."""
 _NARROW_ON_CPU = 16
 """Up to this many real numbers in a row, float64 tables are faster than a sort."""
 _TABLES_BYTES = 24 * 2**20
-"""The most memory for those tables. The C library keeps blocks of this size
-for the next call, but returns those over 32 MiB, whose page faults then cost more than the sum."""
+"""The most memory for the float64 tables. The C library keeps blocks of this size for the next
+call. It frees those over 32 MiB, whose page faults then cost more than the sum."""
 _CACHED_SUMS = 2**15
-"""A float64 table of this size stays in a core's second cache. With an edge to each row, one of 8
+"""A float64 table of this size stays in a core's L2 cache. With an edge to each row, one of 8
 times the size was still twice as fast as buckets."""
 _BUCKET_SUMS = 2**13
 """The most sums of a bucket. Their table is on the thread's stack."""

@@ -42,13 +42,15 @@ def _stage(lookup: Lookup, terms: int, room: Any) -> tuple[Lookup, Lookup, Looku
     slots = jnp.where(counts >= 2 * terms, counts // terms, 0)
     first = lax.cumsum(slots, slots.ndim - 1) - slots
     own = jnp.where(positions < lookup.size, scalars.take(slots), 0)
-    dealt = _scrambled(positions.shape[lookup.batch_dims :]) % jnp.maximum(own, 1).astype(np.uint32)
-    slot = jnp.where(own > 0, scalars.take(first) + dealt.astype(own.dtype), room)
-    crowded = lookup._replace(positions=slot, size=room)
+    chosen = _scrambled(positions.shape[lookup.batch_dims :]) % jnp.maximum(own, 1).astype(
+        np.uint32
+    )
+    slot = jnp.where(own > 0, scalars.take(first) + chosen.astype(own.dtype), room)
+    partial = lookup._replace(positions=slot, size=room)
     unowned = jnp.full((*counts.shape[:-1], room), lookup.size, positions.dtype)
-    owners = crowded.scalars.put(lax.scatter_min, unowned, positions)
+    owners = partial.scalars.put(lax.scatter_min, unowned, positions)
     direct = jnp.where(own > 0, lookup.size, positions)
-    return lookup._replace(positions=direct), crowded, lookup._replace(positions=owners)
+    return lookup._replace(positions=direct), partial, lookup._replace(positions=owners)
 
 
 def summer(lookup: Lookup, terms: int) -> Callable[[Array], Array]:
@@ -58,16 +60,16 @@ def summer(lookup: Lookup, terms: int) -> Callable[[Array], Array]:
     symbolic = export.is_symbolic_dim(count)
     while (_SYMBOLIC_COUNT if symbolic else count) >= 2 * share:
         # JAX takes minutes to compare nested symbolic quotients, so each is taken from `count`.
-        direct, crowded, lookup = _stage(lookup, terms, count // share + int(symbolic))
+        direct, partial, lookup = _stage(lookup, terms, count // share + int(symbolic))
         share *= terms
-        stages.append((direct, crowded))
+        stages.append((direct, partial))
 
     def summed(updates: Array) -> Array:
         dtype = working_dtype(updates.dtype)
         table = jnp.zeros((stages[0][0] if stages else lookup).table_shape(updates.shape), dtype)
-        for direct, crowded in stages:
+        for direct, partial in stages:
             table = direct.put(lax.scatter_add, table, updates)
-            updates = crowded.add(updates, dtype)
+            updates = partial.add(updates, dtype)
         return lookup.put(lax.scatter_add, table, updates)
 
     return summed

@@ -168,7 +168,7 @@ def test_few_points_move_no_large_grid():
 
 
 @on_every_route
-def test_a_crowded_cell_does_not_drift(implementation):
+def test_a_cell_with_many_points_does_not_drift(implementation):
     count = 2**15 if (implementation, jax.default_backend()) == ("pallas", "cpu") else 2**20
     points = np.tile(np.float32([[1.3, 2.6]]), (count, 1))
     added = spread(np.float32(0.1), points, (4, 5), implementation=implementation)

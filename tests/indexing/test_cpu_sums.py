@@ -76,7 +76,7 @@ def test_a_long_sum_does_not_drift(count, width, size):
         (523, 50, "float32"),  # Its last block of columns overlaps the one before.
     ],
 )
-def test_crowded_and_even_rows_are_added_to_a_table(width, size, dtype):
+def test_skewed_and_uniform_rows_are_added_to_a_table(width, size, dtype):
     count = 12007
     table, updates = draw((size, width), dtype), draw((count, width), dtype, 1)
     add = jax.jit(lambda *xs: jaxops.scatter_add(*xs, wrap_negative_indices=False))

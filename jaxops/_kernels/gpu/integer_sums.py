@@ -1,10 +1,11 @@
 """Sums of narrow rows without a sort, by the integer atomics of `jaxops._math.fixed_point`.
 
-Where a slice of the table fits in shared memory, one block makes both passes over its updates.
-Otherwise each pass is a kernel.
+A first pass finds the scale of each sum, and a second adds the terms. A *slice* is the table of one
+member of the batch. Where a slice fits in shared memory, one block makes both passes over its
+updates. Otherwise each pass is a kernel.
 
-Atomics on a large table are the main cost. So there, the terms that are exact at one common scale
-are added in the first pass. It marks where it left others, and the second pass reads only those.
+With many updates, the atomics on global memory are the main cost. The first pass then adds the
+terms that are exact at one common scale, and marks the others. The second pass reads only those.
 """
 
 import functools

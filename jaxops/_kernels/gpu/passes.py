@@ -1,7 +1,7 @@
 """A pass over unsorted updates, which sends each to its place in a table by an integer atomic.
 
-Atomics on one address wait for each other, so each block gathers those for its commonest addresses
-in shared memory first.
+Atomics on one address run one after another. To avoid that contention, each block has a cache in
+shared memory, in which it first combines the updates for its commonest addresses.
 """
 
 import dataclasses
@@ -42,7 +42,7 @@ class Atomics:
             maximum or minimum takes one pass over "keys".
         shared_sums: the most sums of a block that has a slice. They take 96 KiB, and some GPUs
             allow 99.
-        cached_sums: the addresses whose atomics any other block gathers. They take up to 64 KiB.
+        cached_sums: the size of the cache in a block of the other kernels. It takes up to 64 KiB.
         blocks: the most such blocks: two for each multiprocessor of an H100.
         threads: the threads of each.
         sample: for the common scale, how many evenly spread stretches, and the updates in each.

@@ -78,7 +78,7 @@ def segment_max(p: Problem) -> Task:
         return relative_error(*(np.maximum(table, -2) for table in (_columns(y), expected)))
 
     forms = _plain(jax.ops.segment_max, p)
-    # A GPU retries a 16-bit atomic until it wins, which in a crowded row can take seconds.
+    # A GPU retries a 16-bit atomic until it wins, which under contention can take seconds.
     if p.dtype != "float32" and p.spread in ("uniform", "sorted") and p.count <= 256 * p.size:
         forms["as written"] = _bound(jax.ops.segment_max, p)
     return Task(

@@ -69,23 +69,23 @@ def _shapes() -> Iterator[Shape]:
     """Each op meets every class of width, of length and of table, in seeded combinations."""
     rng = random.Random(0)
 
-    def dealt(*choices: Any) -> list[Any]:
-        hand = list(itertools.islice(itertools.cycle(choices), _SHAPES_OF_AN_OP))
-        return rng.sample(hand, len(hand))
+    def shuffled(*choices: Any) -> list[Any]:
+        values = list(itertools.islice(itertools.cycle(choices), _SHAPES_OF_AN_OP))
+        return rng.sample(values, len(values))
 
     for op in _OPS:
-        for widths, length, crowding, dtype, setting in zip(
-            dealt(*_WIDTHS, _WIDEST, (1,), (128,), (16, 64)),
-            dealt(0, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1),
-            dealt(None, 16, 1, 1 / 16, 256),
-            dealt("float32", "bfloat16"),
-            dealt("plain", "vmap", "plain", "fused", "plain"),
+        for widths, length, per_row, dtype, setting in zip(
+            shuffled(*_WIDTHS, _WIDEST, (1,), (128,), (16, 64)),
+            shuffled(0, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1),
+            shuffled(None, 16, 1, 1 / 16, 256),
+            shuffled("float32", "bfloat16"),
+            shuffled("plain", "vmap", "plain", "fused", "plain"),
         ):
             width = rng.choice(widths)
             most_rows = min(_MOST_ELEMENTS // width, 2**24) // (_BATCH if setting == "vmap" else 1)
             count = 2 ** (8 + round(length * (most_rows.bit_length() - 9)))
-            size = rng.choice((3, 16, 200)) if crowding is None else int(count / crowding)
-            size, bag = min(max(size, 8 if crowding else 1), most_rows), rng.choice((2, 8, 32, 128))
+            size = rng.choice((3, 16, 200)) if per_row is None else int(count / per_row)
+            size, bag = min(max(size, 8 if per_row else 1), most_rows), rng.choice((2, 8, 32, 128))
             yield Shape(
                 op, Problem(size, count, width, dtype, promised=_OPS[op].promised, bag=bag), setting
             )

@@ -48,8 +48,8 @@ class Problem:
 
     def tolerance(self, deterministic: bool) -> float:
         """A result is rounded once. Atomics may also round at each term of the longest sum."""
-        crowding = {"same": 1, "zipf": 0.2}.get(self.spread, 2 / self.size)
-        drift = 0 if deterministic else crowding * self.count * 2**-24
+        longest = {"same": 1, "zipf": 0.2}.get(self.spread, 2 / self.size)
+        drift = 0 if deterministic else longest * self.count * 2**-24
         return max(float(jnp.finfo(self.dtype).eps), 1e-5) + drift
 
     def on_cpu(self) -> "Problem":
