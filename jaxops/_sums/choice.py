@@ -315,7 +315,8 @@ def _by_atomics(problem: Problem) -> IntegerSums | BucketSums | IntegerExtremes 
         return IntegerExtremes(Atomics("keys")) if _is_narrow(problem) else None
     if problem.has_base and size > 4 * count:
         return None
-    # One kernel can do it all if there are many slices, or little work in each.
+    # One kernel can do it all if there are many slices, or little work in each. Wide rows are then
+    # sorted, which for a short list takes only one launch.
     is_busy = batch * outer >= 64 or count * width <= 2**14
     if is_busy and size * width <= Atomics.shared_sums * _MOST_PARTS:
         return IntegerSums(Atomics("by slice")) if width <= _NARROW_IN_SHARED_MEMORY else None

@@ -42,10 +42,8 @@ def _stage(lookup: Lookup, terms: int, room: Any) -> tuple[Lookup, Lookup, Looku
     slots = jnp.where(counts >= 2 * terms, counts // terms, 0)
     first = lax.cumsum(slots, slots.ndim - 1) - slots
     own = jnp.where(positions < lookup.size, scalars.take(slots), 0)
-    chosen = _scrambled(positions.shape[lookup.batch_dims :]) % jnp.maximum(own, 1).astype(
-        np.uint32
-    )
-    slot = jnp.where(own > 0, scalars.take(first) + chosen.astype(own.dtype), room)
+    part = _scrambled(positions.shape[lookup.batch_dims :]) % jnp.maximum(own, 1).astype(np.uint32)
+    slot = jnp.where(own > 0, scalars.take(first) + part.astype(own.dtype), room)
     partial = lookup._replace(positions=slot, size=room)
     unowned = jnp.full((*counts.shape[:-1], room), lookup.size, positions.dtype)
     owners = partial.scalars.put(lax.scatter_min, unowned, positions)

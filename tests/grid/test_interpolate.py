@@ -244,6 +244,8 @@ def test_a_plan_takes_new_operands():
     read = jaxops.plan(interpolate, T, line(0), fill_value=1.0)
     assert (read(T, line(2.5)), read(T, line(2.5), 0.0)) == (4.5, 4)
     assert (read(T, line(2.5), 0), read(T, line(2.5), fill_value=3)) == (4, 5.5)
+    with pytest.raises(TypeError, match="differ from the planned"):
+        jaxops.plan(interpolate, T, line(0), fill_value=np.float16(1))(T, line(2.5), 70000)
     paint = jaxops.plan(spread, T, line(0, 0, 0), 2)
     np.testing.assert_array_equal(paint(T, line(1, 0, 1)), [2, 12])
 

@@ -23,6 +23,7 @@ from jaxops._kernels.gpu.partition import Tiles
 from jaxops._kernels.gpu.passes import Atomics
 from jaxops._kernels.gpu.sort import Sort
 from jaxops._kernels.gpu.threads.program import LANES
+from jaxops._math.indexing import Resolver
 from jaxops._sums.on_gpu import BucketSums, GpuRuns, IntegerExtremes, IntegerSums
 from jaxops._sums.problem import Operands, Problem
 from jaxops._sums.products import DOT, GpuProducts
@@ -79,6 +80,13 @@ def test_sums_by_bucket(size, width, dtype, rng):
     order = np.argsort(ids[1])
     data[1], ids[1] = data[1, order], ids[1, order]
     check(BUCKETS, *scatter(data, ids, size))
+
+
+def test_buckets_of_tables_that_share_each_list_of_a_batch(rng):
+    data, ids = draw(rng, (2, 3, 600, 2)), padded(rng, (2, 600), 70)
+    fields = {"reduction": "sum", "dtype": data.dtype, "resolve": Resolver(70)}
+    problem = Problem.of_updates(data, ids, 2, 1, **fields)
+    check(BUCKETS, problem, Operands(data, None, ids[:, None]))
 
 
 def test_buckets_around_each_number_of_chunks(rng):

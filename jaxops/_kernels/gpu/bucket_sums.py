@@ -4,10 +4,10 @@ The terms are partitioned by their rows, into buckets whose sums fit in shared m
 then adds up each bucket with `SharedSums`, whose result does not depend on the order of the terms,
 and writes its part of the table once.
 
-Skewed indices can put most terms in one bucket. So a long bucket is first cut into chunks, whose
-blocks add their sums into a scratch table. A bucket is long from the length of two chunks, and its
-last chunk takes the remainder. So the chunk that starts at entry ``p`` can have block number
-``p // chunk`` to itself, and the long bucket that starts there the table ``p // (2 * chunk)``.
+Skewed indices can put most terms in one bucket. So a bucket with at least ``2 * chunk`` entries
+counts as long, and is cut into chunks, the last of which takes the remainder. Each chunk's block
+adds its sums into the bucket's scratch table. The chunk that starts at entry ``p`` goes to block
+``p // chunk``, and a long bucket that starts there uses the table ``p // (2 * chunk)``.
 """
 
 import dataclasses

@@ -87,7 +87,8 @@ def partition(
     (lists, count), buckets = indices.shape, math.ceil(resolve.size / 2**shift)
     threads, each, tile = sizes.threads, sizes.each, sizes.threads * sizes.each
     tiles = math.ceil(count / tile)
-    counted = (buckets + 5) // 4 * 4  # One more counts the dropped entries, and one the staged.
+    # Two more counters are for the dropped and the staged entries. They are cleared four at a time.
+    counted = math.ceil((buckets + 2) / 4) * 4
 
     def ranked(thread: Thread, operands: Any, counters: Buffer) -> list[tuple]:
         """Fills the counters, and gives the bucket, rank and record of a thread's entries."""

@@ -37,13 +37,11 @@ def _options(name: str, kernel: Any, mode: Any, *shared: Any, **others: Any) -> 
 
 
 def _conform(arguments: Mapping[str, Any], operands: tuple, planned: tuple) -> tuple:
-    """Gives a Python number as `fill_value` the dtype that a plan was compiled for, if it fits."""
+    """Lets a plan that was made with a Python float as its `fill_value` take a Python integer."""
     grid, points, fill = as_planned("interpolate", arguments, operands, planned)
     number, form = arguments.get("fill_value"), planned[2]
-    fits = form is not None and (fill is None or jnp.issubdtype(form.dtype, jnp.inexact))
-    if fits and type(number) in (int, float):
-        fill = np.asarray(number, form.dtype)
-    return grid, points, fill
+    is_float = form is not None and form.dtype == jnp.result_type(float)
+    return grid, points, float(number) if is_float and isinstance(number, int) else fill
 
 
 @op("grid", "points", "fill_value", remembered=("fill_value",), conform=_conform)
