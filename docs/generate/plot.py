@@ -2,24 +2,21 @@
 
 import matplotlib.pyplot as plt
 
-from docs.generate.results import FOLDER, family, ratio, rows, title
+from docs.generate.results import DEVICES, FOLDER, family, ratio, rows, title
 
 _TICKS = [0.25, 1, 4, 16, 64]
-_PANELS = {"H200 and H100": ("h200", "h100")} | {
-    title(run): (run,) for run in ("cpu-16", "cpu-oldest", "cpu-newest")
-}
 
 
 def draw():
     families = list(dict.fromkeys(map(family, rows("cpu-oldest"))))
-    figure, axes = plt.subplots(1, len(_PANELS), figsize=(12, 6), sharey=True, layout="constrained")
-    for axis, (name, runs) in zip(axes, _PANELS.items()):
-        own = [row for run in runs for row in rows(run)]
+    figure, axes = plt.subplots(1, len(DEVICES), figsize=(12, 6), sharey=True, layout="constrained")
+    for axis, run in zip(axes, DEVICES):
+        own = rows(run)
         speeds = [min(ratio(row), 100) for row in own]
         places = [families.index(family(row)) for row in own]
         colours = ["tab:blue" if speed >= 1 else "tab:red" for speed in speeds]
         axis.scatter(speeds, places, c=colours, alpha=0.6)
-        axis.set(xscale="log", xlim=(0.2, 120), ylim=(len(families), -1), title=name)
+        axis.set(xscale="log", xlim=(0.2, 120), ylim=(len(families), -1), title=title(run))
         axis.set_xticks(_TICKS, map(str, _TICKS))
         axis.set_yticks(range(len(families)), families)
         axis.minorticks_off()

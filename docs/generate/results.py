@@ -6,7 +6,6 @@ import pathlib
 
 FOLDER = pathlib.Path(__file__).parents[1] / "results"
 DEVICES = {
-    "h200": "H200",
     "h100": "H100",
     "cpu-16": "16 CPU cores",
     "cpu-oldest": "2 CPU cores",

@@ -55,9 +55,8 @@ def _library_models(run):
 def _headline():
     def line(what, peer, speed):
         """`speed(run)` is None if that run lacks the case."""
-        gpu = next(run for run in ("h100", "h200") if speed(run))
         cpu = min(filter(None, map(speed, _CPUS)))
-        return what, peer, f"{speed(gpu):.1f} ({DEVICES[gpu]})", f"{cpu:.1f}"
+        return what, peer, f"{speed('h100'):.1f}", f"{cpu:.1f}"
 
     def of_case(name, what, peer, kind):
         return line(what, peer, lambda run: case(run, name) and ratio(case(run, name), kind))
@@ -74,7 +73,7 @@ def _headline():
         of_models("the worst of them", min),
         *(of_case(*headline) for headline in _OPS),
     ]
-    return _table(("workload", "times as fast as", "GPU", "2 CPU cores"), lines, 2)
+    return _table(("workload", "times as fast as", "H100 GPU", "2 CPU cores"), lines, 2)
 
 
 def _on_cpus(row):
@@ -105,11 +104,11 @@ def _summary():
 
 
 def _sweep():
-    lines = [
-        (fixed, *_spread([row for row in rows("h200-sweep") if row["deterministic"] == fixed]))
-        for fixed in (False, True)
-    ]
-    return _table(("`deterministic`", *_SPREAD), lines)
+    def line(fixed):
+        own = [row for row in rows("h100-sweep") if row["deterministic"] == fixed]
+        return fixed, *_spread(own), sum(ratio(row) < 0.5 for row in own)
+
+    return _table(("`deterministic`", *_SPREAD, "below 0.5"), map(line, (False, True)))
 
 
 def _models():
